@@ -1,0 +1,11 @@
+"""A benchmark program."""
+
+load("//tools:hooks.bzl", "py_deps")
+
+def benchmark(name):
+    """Makes `<name>.py` and the files `<name>_*.py` a program."""
+    native.py_binary(
+        name = name,
+        srcs = [name + ".py"] + native.glob([name + "_*.py"], allow_empty = True),
+        deps = [":timing", "//jax_ext"] + py_deps("flax", "jax", "numpy", "optax"),
+    )

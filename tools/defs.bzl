@@ -1,0 +1,85 @@
+"""The macros that jax_ext's BUILD files use."""
+
+load(":hooks.bzl", "HIGHWAY", "PYBIND11", "py_deps")
+
+# Kernels write FMA where they mean it: contraction elsewhere would make the
+# bits depend on what the compiler inlines.
+_COPTS = ["-ffp-contract=off", "-Wno-psabi"]
+
+def jax_ext_cc_library(name, copts = [], **kwargs):
+    """A cc_library with the project's compiler flags."""
+    native.cc_library(name = name, copts = _COPTS + copts, linkstatic = True, **kwargs)
+
+def simd_library(name, src, textual_hdrs = [], deps = [], **kwargs):
+    """A library whose `src` includes itself once per Highway target."""
+    jax_ext_cc_library(
+        name = name,
+        srcs = [src],
+        textual_hdrs = [src] + textual_hdrs,
+        deps = deps + [HIGHWAY],
+        **kwargs
+    )
+
+def jax_ext_cc_test(name, deps = [], size = "small", **kwargs):
+    """A C++ test, written with tests/cc/testing.h. The sanitizers run these."""
+    native.cc_test(
+        name = name,
+        copts = _COPTS,
+        deps = deps + [Label("//tests/cc:testing")],
+        linkstatic = True,
+        size = size,
+        timeout = "moderate",
+        **kwargs
+    )
+
+def pybind_extension(name, srcs, deps = [], **kwargs):
+    """A Python extension module `<name>.so`, in a py_library called `name`."""
+    native.cc_binary(
+        name = name + ".so",
+        srcs = srcs,
+        copts = _COPTS,
+        deps = deps + [PYBIND11],
+        linkopts = ["-Wl,-S"],
+        linkshared = True,
+        **kwargs
+    )
+    native.py_library(name = name, data = [name + ".so"], **kwargs)
+
+def jax_ext_test(
+        name,
+        srcs = None,
+        deps = [],
+        platforms = ["cpu", "cuda", "rocm"],
+        env = {},
+        tags = [],
+        **kwargs):
+    """Expands an absl test to `<name>_<platform>`, one target per platform.
+
+    A GPU target is skipped unless built with --config=cuda or --config=rocm.
+
+    Args:
+      name: The test's name, and that of a suite of all its targets.
+      srcs: Its files; `<name>.py` by default.
+      deps: Libraries beyond JAX, absl and //tests:test_util.
+      platforms: The platforms that it can run on.
+      env: Environment variables.
+      tags: Bazel tags.
+      **kwargs: Passed to py_test.
+    """
+    kwargs.setdefault("timeout", "long")
+    for platform in platforms:
+        on_gpu = platform != "cpu"
+        native.py_test(
+            name = "{}_{}".format(name, platform),
+            srcs = srcs or [name + ".py"],
+            main = name + ".py",
+            deps = deps + [Label("//tests:test_util")] + py_deps("absl", "jax", "numpy"),
+            env = {"JAX_PLATFORMS": platform + ",cpu" if on_gpu else "cpu"} | env,
+            tags = tags + [platform] + (["exclusive", "requires-gpu"] if on_gpu else []),
+            target_compatible_with = select({
+                Label("//tools:" + platform): [],
+                "//conditions:default": ["@platforms//:incompatible"],
+            }) if on_gpu else [],
+            **kwargs
+        )
+    native.test_suite(name = name, tests = ["{}_{}".format(name, p) for p in platforms])

@@ -1,0 +1,15 @@
+"""Where jax_ext finds its dependencies. A JAX fork edits this file alone."""
+
+load("@jax_ext_python//:version.bzl", _PYTHON_VERSION = "PYTHON_VERSION")
+
+HIGHWAY = Label("@jax_ext_highway//:hwy")
+PYBIND11 = Label("@jax_ext_pybind11//:pybind11")
+XLA_FFI = Label("@jax_ext_xla//:ffi")
+
+# The interpreter that the extension modules are compiled for.
+PYTHON_VERSION = _PYTHON_VERSION
+
+# buildifier: disable=unused-variable
+def py_deps(*packages):
+    """Returns the targets that provide Python packages, such as "jax"."""
+    return [Label("@jax_ext_pypi//:packages")]

@@ -1,0 +1,5 @@
+py_binary(
+    name = "wheel_writer",
+    srcs = ["wheel_writer.py"],
+    visibility = ["//visibility:public"],
+)
