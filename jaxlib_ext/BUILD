@@ -1,0 +1,21 @@
+load("//tools/packaging:wheel.bzl", "wheel")
+
+py_library(
+    name = "package",
+    srcs = ["__init__.py"],
+    visibility = [":__subpackages__"],
+)
+
+# The native libraries of the variant being built.
+py_library(
+    name = "jaxlib_ext",
+    visibility = ["//visibility:public"],
+    deps = ["//jaxlib_ext/cpu"],
+)
+
+wheel(
+    name = "wheel",
+    version = "0.1.0",
+    visibility = ["//visibility:public"],
+    deps = ["//jax_ext"],
+)

@@ -1,0 +1,51 @@
+load("//tools:defs.bzl", "jax_ext_cc_library", "pybind_extension")
+load("//tools:hooks.bzl", "XLA_FFI")
+
+package(default_visibility = [
+    "//jaxlib_ext:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+jax_ext_cc_library(
+    name = "parallel",
+    srcs = ["parallel.cc"],
+    hdrs = ["parallel.h"],
+    deps = ["//jaxlib_ext/common:base"],
+)
+
+jax_ext_cc_library(
+    name = "memory",
+    srcs = ["memory.cc"],
+    hdrs = ["memory.h"],
+    deps = ["//jaxlib_ext/common:base"],
+)
+
+jax_ext_cc_library(
+    name = "xla_thread_pool",
+    hdrs = ["xla_thread_pool.h"],
+    deps = [
+        ":parallel",
+        XLA_FFI,
+    ],
+)
+
+pybind_extension(
+    name = "_cpu",
+    srcs = ["module.cc"],
+    deps = [
+        ":memory",
+        "//jaxlib_ext/common:bind_handlers",
+        "//jaxlib_ext/cpu/fused:handlers",
+        "//jaxlib_ext/cpu/prims:handlers",
+        "//jaxlib_ext/cpu/simd:instruction_sets",
+    ],
+)
+
+py_library(
+    name = "cpu",
+    srcs = ["__init__.py"],
+    deps = [
+        ":_cpu",
+        "//jaxlib_ext:package",
+    ],
+)

@@ -1,0 +1,70 @@
+// Parallel loops on a borrowed thread pool.
+//
+// XLA's pool may run a task inline, late or never before the caller is done, so
+// nothing here waits for a thread. Workers claim tasks and the caller waits for
+// claimed tasks alone: it can always finish a loop by itself.
+
+#ifndef JAXLIB_EXT_CPU_PARALLEL_H_
+#define JAXLIB_EXT_CPU_PARALLEL_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+namespace jax_ext::cpu {
+
+class ThreadPool {
+ public:
+  virtual ~ThreadPool() = default;
+  // May be 0.
+  virtual int NumThreads() const = 0;
+  virtual void Schedule(std::function<void()> task) = 0;
+};
+
+// The number of cores that this process may run on.
+int AvailableCores();
+
+// The calling thread and helpers from a pool. Helpers stay between loops, so a
+// loop costs a fraction of a microsecond and can be one step of a recurrence.
+class Team {
+ public:
+  // The calling thread alone.
+  Team() = default;
+  explicit Team(ThreadPool& pool);
+  ~Team();
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  // The number of workers, at least 1.
+  int size() const { return size_; }
+
+  // Calls `body(task, worker)` for each task in [0, tasks) and returns when all
+  // are done. Calls that overlap have distinct workers, below size(). Each
+  // worker starts on the same share of every loop, which keeps its cache warm.
+  // `tasks` must be below 2^32; `body` must not throw or use this Team.
+  template <typename Body>
+  void ParallelFor(int64_t tasks, const Body& body) {
+    if (size_ == 1 || tasks <= 1) {
+      for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+      return;
+    }
+    Run(tasks, &body, [](const void* context, int64_t task, int worker) {
+      (*static_cast<const Body*>(context))(task, worker);
+    });
+  }
+
+ private:
+  using Function = void (*)(const void* context, int64_t task, int worker);
+  class Board;
+
+  void Run(int64_t tasks, const void* context, Function function);
+
+  ThreadPool* pool_ = nullptr;
+  int size_ = 1;
+  // Shared with helpers, which may start after the Team is gone.
+  std::shared_ptr<Board> board_;
+};
+
+}  // namespace jax_ext::cpu
+
+#endif  // JAXLIB_EXT_CPU_PARALLEL_H_
