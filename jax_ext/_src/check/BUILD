@@ -1,0 +1,4 @@
+py_library(
+    name = "check",
+    visibility = ["//jax_ext:__subpackages__"],
+)

@@ -1,0 +1,127 @@
+"""Reports which back end runs each jax_ext op in a function."""
+
+from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+import numpy as np
+
+from .lax_utils import autodiff
+from .lax_utils import kernels
+from .lax_utils import primitives
+from .lax_utils import stages
+
+
+@dataclasses.dataclass(frozen=True)
+class OpReport:
+  """One op in the function.
+
+  Attributes:
+    name: The op's name. Its gradient is `<name>_backward`.
+    implementation: The back end that runs it.
+    declined: Why each other back end does not.
+    details: Further lines to print.
+  """
+
+  name: str
+  implementation: str
+  declined: Mapping[str, str]
+  details: tuple[str, ...] = ()
+
+  def __str__(self) -> str:
+    lines = [*self.details]
+    lines += [f"not {name}: {why}" for name, why in self.declined.items()]
+    return "\n  ".join([f"{self.name}: {self.implementation}", *lines])
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+  """What `explain` found, in program order."""
+
+  platform: str
+  ops: tuple[OpReport, ...]
+
+  def __str__(self) -> str:
+    body = "\n".join(map(str, self.ops)) or "no jax_ext ops"
+    return f"On {self.platform}:\n{body}"
+
+
+# How to report a primitive that does not come from `make_prim`.
+DESCRIBERS: dict[
+  core.Primitive, Callable[[core.JaxprEqn, kernels.Target], OpReport]
+] = {}
+
+
+def _reports(jaxpr: core.Jaxpr, target: kernels.Target) -> Iterator[OpReport]:
+  for eqn in jaxpr.eqns:
+    stage, name = eqn.params.get("stage"), str(eqn.params.get("name"))
+    if eqn.primitive in DESCRIBERS:
+      yield DESCRIBERS[eqn.primitive](eqn, target)
+    elif isinstance(stage, stages.Stage):
+      choice = primitives.choose(stage, target)
+      yield OpReport(stage.name, choice.implementation, choice.declined)
+    elif stage := autodiff.differentiated_reference(name):
+      declined = stage.call.choose(target)
+      reasons = dict(declined.declined)
+      if declined.kernel:
+        reasons[declined.kernel.name] = "it has no kernel for this derivative"
+      yield OpReport(stage.name, kernels.XLA, reasons)
+    else:
+      for inner in core.jaxprs_in_params(eqn.params):
+        yield from _reports(inner, target)
+
+
+def _target(arrays: list[Any]) -> kernels.Target:
+  """Returns the device that `jax.jit` would run these arguments on."""
+  placed = [
+    next(iter(x.sharding.device_set))
+    for x in arrays
+    if not isinstance(x, jax.core.Tracer)
+    and getattr(x, "committed", isinstance(x, jax.ShapeDtypeStruct))
+    and x.sharding is not None
+  ]
+  device = placed[0] if placed else jax.config.jax_default_device
+  if not isinstance(device, jax.Device):
+    device = jax.local_devices(backend=device)[0]
+  platform = device.platform
+  if platform == "gpu":
+    version = device.client.platform_version.lower()
+    platform = "rocm" if "rocm" in version else "cuda"
+  return kernels.Target((platform,), device)
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+  """Says which back end each jax_ext op in `fn(*args, **kwargs)` uses, and why.
+
+  The function is traced, not run.
+
+  >>> print(jax_ext.explain(jax_ext.rnn.apply, params, x))
+  On cpu:
+  rnn: cpu
+
+  Args:
+    fn: Any function that `jax.jit` accepts.
+    *args: Its arguments. Arrays and `jax.ShapeDtypeStruct`s are traced; all
+      other values are passed as they are.
+    **kwargs: The same, by keyword.
+  """
+  leaves, tree = jax.tree.flatten((args, kwargs))
+  kinds = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+  traced = [isinstance(leaf, kinds) for leaf in leaves]
+
+  def flat_fn(*arrays: Any) -> Any:
+    positional, named = jax.tree.unflatten(
+      tree, stages.place(arrays, traced, leaves)
+    )
+    return fn(*positional, **named)
+
+  arrays = list(stages.pick(leaves, traced))
+  closed = jax.make_jaxpr(flat_fn)(*arrays)
+  jaxpr, _ = partial_eval.dce_jaxpr(
+    closed.jaxpr, [True] * len(closed.out_avals)
+  )
+  target = _target(arrays + list(closed.consts))
+  return Report(target.platforms[0], tuple(_reports(jaxpr, target)))

@@ -1,0 +1,4 @@
+py_library(
+    name = "hopper",
+    visibility = ["//jax_ext:__subpackages__"],
+)

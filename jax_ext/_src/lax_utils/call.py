@@ -1,0 +1,163 @@
+"""Everything static about one call of an op."""
+
+from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from .. import compat
+from . import axes
+from . import kernels
+from .kernels import Kernel
+
+Types = tuple[jax.ShapeDtypeStruct, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Definition:
+  """What was given to `make_prim`."""
+
+  name: str
+  reference: Callable[..., Any]
+  kernels: tuple[Kernel, ...]
+  sharding: str | Callable[..., str] | None
+  transpose: Callable[..., Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Residuals:
+  """What one kernel's forward pass hands to its backward pass."""
+
+  kernel: Kernel
+  tree: Any
+  types: Types
+  labels: tuple[axes.Labels, ...]
+
+  @property
+  def opaque(self) -> bool:
+    return bool(self.types) and self.kernel.residual_sharding is None
+
+
+def _bare_types(arrays: Sequence[Any]) -> Types:
+  return tuple(
+    jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type)
+    for a in arrays
+  )
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+  """An op with its parameters and its operands' types, outside any `vmap`."""
+
+  op: Definition
+  implementation: str | None
+  # (name, value, type of value): the type tells 1 from 1.0 and True.
+  static: tuple[tuple[str, Any, type], ...]
+  operand_tree: Any
+  operands: Types
+
+  def __repr__(self) -> str:
+    shown = {**self.params, "implementation": self.implementation}
+    return f"({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+
+  @property
+  def params(self) -> dict[str, Any]:
+    return {name: value for name, value, _ in self.static}
+
+  def apply(self, function: Callable[..., Any], flat: Sequence[Any]) -> Any:
+    """Calls a function that takes the op's arguments, on flattened ones."""
+    return function(*self.operand_tree.unflatten(flat), **self.params)
+
+  def _trace(self, function: Callable[..., Any]) -> Any:
+    return jax.eval_shape(lambda *a: self.apply(function, a), *self.operands)
+
+  def _rule(self, rule: str | Callable[..., str]) -> str:
+    return rule if isinstance(rule, str) else self.apply(rule, self.operands)
+
+  @functools.cached_property
+  def _outputs(self) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(self._trace(self.op.reference))
+
+  @functools.cached_property
+  def results(self) -> Types:
+    return _bare_types(self._outputs[0])
+
+  @property
+  def result_tree(self) -> Any:
+    return self._outputs[1]
+
+  @functools.cached_property
+  def labels(self) -> tuple[tuple[axes.Labels, ...], tuple[axes.Labels, ...]]:
+    """The labels of the operands and of the results."""
+    if self.op.sharding is None:
+      return axes.whole(self.operands), axes.whole(self.results)
+    rule = self._rule(self.op.sharding)
+    return axes.parse(self.op.name, rule, self.operands, self.results)
+
+  def residuals(self, kernel: Kernel) -> Residuals:
+    """Returns what `kernel` saves for its backward pass."""
+    saved = self._trace(kernel.save)[1] if kernel.save else ()
+    types, tree = jax.tree.flatten(saved)
+    labels = axes.whole(types)
+    if kernel.residual_sharding is not None:
+      rule = self._rule(kernel.residual_sharding)
+      labels = axes.parse_arrays(self.op.name, rule, types)
+    return Residuals(kernel, tree, _bare_types(types), labels)
+
+  def declines(self, kernel: Kernel) -> str | None:
+    """Returns the kernel's objection to the operands, on any device."""
+    shapes = [t.shape for t in self.operands + self.results]
+    if not all(compat.is_constant_dim(d) for shape in shapes for d in shape):
+      return "a dimension is symbolic"
+    return kernel.declines and self.apply(kernel.declines, self.operands)
+
+  def candidates(self) -> list[Kernel]:
+    """Returns the kernels that may run, depending on the platform."""
+    return [
+      kernel
+      for kernel in self.op.kernels
+      if kernel.allowed_by(self.implementation) and not self.declines(kernel)
+    ]
+
+  def choose(self, target: kernels.Target) -> kernels.Choice:
+    return kernels.choose(
+      self.op.name,
+      self.op.kernels,
+      self.implementation,
+      target,
+      self.declines,
+    )
+
+
+@compat.cache
+def _interned(
+  op: Definition,
+  implementation: str | None,
+  static: Any,
+  tree: Any,
+  avals: tuple[Any, ...],
+) -> Call:
+  return Call(op, implementation, static, tree, _bare_types(avals))
+
+
+def describe_call(
+  op: Definition,
+  implementation: str | None,
+  params: Mapping[str, Any],
+  tree: Any,
+  avals: Sequence[Any],
+) -> Call:
+  """Returns the Call, shared so that eager calls trace the reference once."""
+  for name, value in params.items():
+    try:
+      hash(value)
+    except TypeError:
+      raise TypeError(
+        f"{op.name}: keyword arguments are static and must be hashable, but "
+        f"{name}={value!r} is not. Pass arrays by position, and tuples for "
+        "lists."
+      ) from None
+  static = tuple((k, params[k], type(params[k])) for k in sorted(params))
+  return _interned(op, implementation, static, tree, tuple(avals))

@@ -1,0 +1,159 @@
+"""Fast back ends, and the choice among them."""
+
+from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from .. import compat
+from .. import diagnostics
+
+XLA = "xla"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+  """One fast back end of an op.
+
+  The functions take the op's arrays and parameters, as its reference does, and
+  are traced: typically each is a `jax.ffi.ffi_call`. They see one device's
+  share of the data, and no `vmap`.
+
+  Attributes:
+    name: What users pass as `implementation`.
+    platform: "cpu", "cuda", "rocm" or "tpu".
+    forward: Returns the results.
+    save: Returns `(results, residuals)` when a backward pass may follow. By
+      default `forward` runs, with no residuals.
+    backward: `backward(residuals, operands, cotangents, wanted, **params)`
+      returns a gradient for each operand. `wanted` is shaped like `operands`,
+      with a bool for each array; the other gradients may be None. Cotangents of
+      integer results are None. By default gradients come from the reference.
+    residual_sharding: The residuals' axes, in the notation of the op's
+      `sharding`, or a function of the operands' types and the parameters that
+      returns them. By default the residuals are opaque: valid only for the very
+      call that made them, and made again where that call is split or merged.
+    declines: Takes the operands' types and the parameters, and returns why this
+      back end cannot run them, or None.
+    declines_device: The same for the `jax.Device` being compiled for, which is
+      None when it is abstract.
+    automatic: Whether `implementation=None` may choose it. False suits a kernel
+      that has not passed its tests on real hardware.
+  """
+
+  name: str
+  platform: str
+  forward: Callable[..., Any]
+  save: Callable[..., tuple[Any, Any]] | None = None
+  backward: Callable[..., Any] | None = None
+  residual_sharding: str | Callable[..., str] | None = None
+  declines: Callable[..., str | None] | None = None
+  declines_device: Callable[[jax.Device | None], str | None] | None = None
+  automatic: bool = True
+
+  def allowed_by(self, implementation: str | None) -> bool:
+    if implementation is None:
+      return self.automatic
+    return implementation == self.name
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+  """What a computation is being compiled for."""
+
+  platforms: tuple[str, ...]
+  device: jax.Device | None
+  for_export: bool = False
+
+  @classmethod
+  def of(cls, ctx: mlir.LoweringRuleContext) -> "Target":
+    return cls(
+      compat.lowering_platforms(ctx),
+      next(iter(compat.lowering_devices(ctx)), None),
+      compat.lowering_for_export(ctx),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+  """The kernel that runs (None for XLA), and why others declined."""
+
+  kernel: Kernel | None
+  declined: Mapping[str, str]
+
+  @property
+  def implementation(self) -> str:
+    return self.kernel.name if self.kernel else XLA
+
+
+def check_implementation(
+  op_name: str, kernels: Sequence[Kernel], implementation: Any
+) -> None:
+  """Raises unless `implementation` is None or names a back end."""
+  names = [*dict.fromkeys(kernel.name for kernel in kernels), XLA]
+  if implementation is not None and implementation not in names:
+    raise ValueError(
+      f"{op_name}: implementation={implementation!r} is not None or one of "
+      f"{names}."
+    )
+
+
+def choose(
+  op_name: str,
+  kernels: Sequence[Kernel],
+  implementation: str | None,
+  target: Target,
+  declines: Callable[[Kernel], str | None],
+) -> Choice:
+  """Picks the first of `kernels` that takes a call.
+
+  Args:
+    op_name: The op's name, for messages.
+    kernels: The candidates, fastest first.
+    implementation: What the user asked for.
+    target: What is being compiled for.
+    declines: Returns a kernel's objection to the call's operands, or None.
+
+  Raises:
+    ValueError: `implementation` names a back end that declines.
+  """
+
+  def objection(kernel: Kernel) -> str | None:
+    if implementation not in (None, kernel.name):
+      return f"implementation={implementation!r} was requested"
+    if target.platforms != (kernel.platform,):
+      platforms = " and ".join(target.platforms)
+      return f"it runs on {kernel.platform}, not on {platforms}"
+    if implementation is None and target.for_export:
+      return "jax.export uses XLA, so that the result runs anywhere"
+    if reason := declines(kernel):
+      return reason
+    if kernel.declines_device and (
+      reason := kernel.declines_device(target.device)
+    ):
+      return reason
+    if not kernel.allowed_by(implementation):
+      reason = (
+        "it has not passed its tests on real hardware; pass "
+        f"implementation={kernel.name!r} to use it"
+      )
+      diagnostics.warn_once(f"{op_name} skips {kernel.name!r}: {reason}.")
+      return reason
+    return None
+
+  chosen, declined = None, {}
+  for kernel in kernels:
+    if reason := objection(kernel):
+      declined[kernel.name] = reason
+    elif chosen is None:
+      chosen = kernel
+  if chosen:
+    declined.pop(chosen.name, None)  # Its namesake on another platform.
+  elif implementation not in (None, XLA):
+    raise ValueError(
+      f"{op_name}: implementation={implementation!r} cannot run this call: "
+      f"{declined[str(implementation)]}."
+    )
+  return Choice(chosen, declined)

@@ -1,0 +1,9 @@
+py_library(
+    name = "nn",
+    srcs = glob(["*.py"]),
+    visibility = ["//jax_ext:__subpackages__"],
+    deps = [
+        "//jax_ext/_src/fused",
+        "//jax_ext/_src/prims",
+    ],
+)

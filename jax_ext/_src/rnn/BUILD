@@ -1,0 +1,30 @@
+# What the back ends share with the reference.
+py_library(
+    name = "spec",
+    srcs = [
+        "__init__.py",
+        "spec.py",
+    ],
+    visibility = [":__subpackages__"],
+    deps = ["//jax_ext/_src:compat"],
+)
+
+py_library(
+    name = "rnn",
+    srcs = glob(
+        [
+            "*.py",
+            "convert/*.py",
+        ],
+        exclude = [
+            "__init__.py",
+            "spec.py",
+        ],
+    ),
+    visibility = ["//jax_ext:__subpackages__"],
+    deps = [
+        ":spec",
+        "//jax_ext/_src/lax_utils",
+        "//jax_ext/_src/rnn/backends",
+    ],
+)

@@ -1,0 +1,233 @@
+"""The weights of a recurrent network."""
+
+from collections.abc import Mapping
+import dataclasses
+import functools
+import math
+import numbers
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import spec
+
+# The groups are the kind of weight, its layer and its direction.
+WEIGHT_NAME = re.compile(
+  r"(weight_ih|weight_hh|bias_ih|bias_hh|weight_hr)_l(\d+)(_reverse)?"
+)
+
+
+@functools.partial(
+  jax.tree_util.register_dataclass,
+  data_fields=["weights"],
+  meta_fields=["cell", "reverse"],
+)
+@dataclasses.dataclass(frozen=True)
+class Params:
+  """A recurrent network's weights, as a pytree for Optax and Orbax.
+
+  Attributes:
+    weights: The arrays, under PyTorch's names: `weight_ih_l0`, and so on.
+    cell: "lstm", "gru", "gru_reset_before", "tanh" or "relu".
+    reverse: Whether a one-direction network runs from the last step.
+  """
+
+  weights: dict[str, Any]
+  cell: str
+  reverse: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+  """The sizes that fix the name and shape of every weight."""
+
+  cell: str
+  input_size: int
+  hidden_size: int
+  num_layers: int
+  bidirectional: bool
+  proj_size: int | None
+  bias: bool
+
+  @property
+  def directions(self) -> int:
+    return 2 if self.bidirectional else 1
+
+  @property
+  def output_size(self) -> int:
+    """The width of `h`, and of one direction's share of `y`."""
+    return self.proj_size or self.hidden_size
+
+  def suffixes(self) -> list[str]:
+    """Returns the name's ending for each layer and direction, in order."""
+    return [
+      f"_l{layer}{direction}"
+      for layer in range(self.num_layers)
+      for direction in ("", "_reverse")[: self.directions]
+    ]
+
+  def shapes(self) -> dict[str, tuple[int, ...]]:
+    """Returns each weight's shape, in PyTorch's order."""
+    rows = spec.GATES[self.cell] * self.hidden_size
+    shapes: dict[str, tuple[int, ...]] = {}
+    for i, suffix in enumerate(self.suffixes()):
+      first = i < self.directions
+      width = self.input_size if first else self.directions * self.output_size
+      shapes["weight_ih" + suffix] = (rows, width)
+      shapes["weight_hh" + suffix] = (rows, self.output_size)
+      if self.bias:
+        shapes["bias_ih" + suffix] = shapes["bias_hh" + suffix] = (rows,)
+      if self.proj_size:
+        shapes["weight_hr" + suffix] = (self.proj_size, self.hidden_size)
+    return shapes
+
+
+def check_cell(caller: str, cell: Any) -> None:
+  if not isinstance(cell, str) or cell not in spec.GATES:
+    raise ValueError(
+      f"{caller}: cell={cell!r} is not one of {list(spec.GATES)}."
+    )
+
+
+def check_float(caller: str, name: str, dtype: Any) -> None:
+  if str(dtype) not in spec.FLOAT_DTYPES:
+    raise TypeError(
+      f"{caller}: {name} has dtype {dtype}, but must be one of "
+      f"{', '.join(spec.FLOAT_DTYPES)}."
+    )
+
+
+def architecture(
+  caller: str, cell: str, weights: Mapping[str, Any]
+) -> Architecture:
+  """Reads the sizes from the weights, and checks every weight against them."""
+  check_cell(caller, cell)
+
+  def shape(name: str) -> tuple[int, ...]:
+    if name not in weights:
+      raise ValueError(f"{caller}: {name} is missing from {sorted(weights)}.")
+    return np.shape(weights[name])
+
+  def matrix(name: str) -> tuple[int, ...]:
+    if len(shape(name)) != 2 or 0 in shape(name):
+      raise ValueError(
+        f"{caller}: {name} has shape {shape(name)}, but must be a non-empty "
+        "matrix. Use jax.vmap for stacked weights."
+      )
+    return shape(name)
+
+  parts = [m.groups() for n in weights if (m := WEIGHT_NAME.fullmatch(n))]
+  kinds = {kind for kind, _, _ in parts}
+  projected = "weight_hr" in kinds and cell == "lstm"
+  input_size, width = matrix("weight_ih_l0")[1], matrix("weight_hh_l0")[1]
+  found = Architecture(
+    cell=cell,
+    input_size=input_size,
+    hidden_size=matrix("weight_hr_l0")[1] if projected else width,
+    num_layers=len({layer for _, layer, _ in parts}),
+    bidirectional=any(reverse for _, _, reverse in parts),
+    proj_size=width if projected else None,
+    bias=bool(kinds & {"bias_ih", "bias_hh"}),
+  )
+  expected = found.shapes()
+  for name, wanted in expected.items():
+    if shape(name) != wanted:
+      raise ValueError(
+        f"{caller}: {name} has shape {shape(name)}, but cell={cell!r} with "
+        f"hidden_size={found.hidden_size} needs {wanted}."
+      )
+    dtype = getattr(weights[name], "dtype", type(weights[name]).__name__)
+    check_float(caller, name, dtype)
+  if extra := sorted(weights.keys() - expected.keys()):
+    raise ValueError(f"{caller}: cell={cell!r} has no weights named {extra}.")
+  return found
+
+
+def check_params(caller: str, params: Any) -> Architecture:
+  """Returns the architecture of `params`, or raises what is wrong with it."""
+  if not isinstance(params, Params):
+    raise TypeError(
+      f"{caller}: params is a {type(params).__name__}, but must be the "
+      "Params that rnn.init or rnn.from_torch returns."
+    )
+  found = architecture(caller, params.cell, params.weights)
+  _check_directions(caller, found.bidirectional, params.reverse)
+  return found
+
+
+def _check_directions(caller: str, bidirectional: bool, reverse: bool) -> None:
+  if bidirectional and reverse:
+    raise ValueError(
+      f"{caller}: reverse=True is for one direction, but bidirectional=True."
+    )
+
+
+def _size(name: str, value: Any) -> int:
+  if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    raise TypeError(f"rnn.init: {name}={value!r} must be an integer.")
+  if int(value) < 1:
+    raise ValueError(f"rnn.init: {name}={value} must be at least 1.")
+  return int(value)
+
+
+def init(
+  key: jax.Array,
+  cell: str,
+  input_size: int,
+  hidden_size: int,
+  *,
+  num_layers: int = 1,
+  bidirectional: bool = False,
+  reverse: bool = False,
+  proj_size: int | None = None,
+  bias: bool = True,
+  dtype: Any = jnp.float32,
+) -> Params:
+  """Returns weights drawn uniformly from ±1/sqrt(hidden_size), as in PyTorch.
+
+  >>> params = rnn.init(jax.random.key(0), "lstm", 40, 128, num_layers=2)
+
+  Args:
+    key: A JAX random key.
+    cell: "lstm", "gru", "gru_reset_before", "tanh" or "relu".
+    input_size: The number of features of `x`.
+    hidden_size: The number of units per layer and direction.
+    num_layers: The number of stacked layers.
+    bidirectional: Whether each layer runs in both directions.
+    reverse: Whether a one-direction network runs from the last step.
+    proj_size: For an LSTM, the size that `h` is projected to.
+    bias: Whether there are biases.
+    dtype: float32, float64, bfloat16 or float16.
+  """
+  check_cell("rnn.init", cell)
+  _check_directions("rnn.init", bidirectional, reverse)
+  if proj_size is not None and cell != "lstm":
+    raise ValueError(
+      f"rnn.init: proj_size={proj_size} needs cell='lstm', not {cell!r}."
+    )
+  dtype = jax.dtypes.canonicalize_dtype(dtype)
+  check_float("rnn.init", "dtype", dtype)
+  shapes = Architecture(
+    cell=cell,
+    input_size=_size("input_size", input_size),
+    hidden_size=_size("hidden_size", hidden_size),
+    num_layers=_size("num_layers", num_layers),
+    bidirectional=bool(bidirectional),
+    proj_size=None if proj_size is None else _size("proj_size", proj_size),
+    bias=bool(bias),
+  ).shapes()
+  bound = 1 / math.sqrt(hidden_size)
+  weights = {
+    name: jax.random.uniform(
+      jax.random.fold_in(key, i),
+      shape,
+      spec.compute_dtype(dtype),
+      -bound,
+      bound,
+    ).astype(dtype)
+    for i, (name, shape) in enumerate(shapes.items())
+  }
+  return Params(weights, cell, bool(reverse))

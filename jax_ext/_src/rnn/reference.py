@@ -1,0 +1,118 @@
+"""The "xla" back end: the RNN in plain JAX, which defines what it means."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .spec import Inputs
+from .spec import Spec
+from .spec import Weights
+
+_Array = jax.Array
+
+
+def _affine(x: _Array, weight: _Array, bias: _Array | None, spec: Spec) -> Any:
+  y = jnp.matmul(x, weight.T, precision=spec.precision)
+  return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
+
+
+def _step(
+  w: Weights, from_x: _Array, state: Any, spec: Spec
+) -> tuple[_Array, _Array | None]:
+  """Returns the next state, given the input's share of the gates."""
+  h, c = state
+
+  def from_state(value: _Array, rows: slice = slice(None)) -> _Array:
+    bias = None if w.bias_hh is None else w.bias_hh[rows]
+    return _affine(value, w.weight_hh[rows], bias, spec)
+
+  sigmoid = jax.nn.sigmoid
+  if spec.cell == "lstm":
+    i, f, g, o = jnp.split(from_x + from_state(h), 4, axis=-1)
+    c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
+    h = sigmoid(o) * jnp.tanh(c)
+    return h if w.weight_hr is None else _affine(h, w.weight_hr, None, spec), c
+  if spec.cell in ("tanh", "relu"):
+    activation = jnp.tanh if spec.cell == "tanh" else jax.nn.relu
+    return activation(from_x + from_state(h)), None
+
+  x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
+  if spec.cell == "gru":
+    h_r, h_z, h_n = jnp.split(from_state(h), 3, axis=-1)
+    candidate = x_n + sigmoid(x_r + h_r) * h_n
+  else:
+    last = 2 * h.shape[-1]
+    h_r, h_z = jnp.split(from_state(h, slice(last)), 2, axis=-1)
+    candidate = x_n + from_state(sigmoid(x_r + h_r) * h, slice(last, None))
+  z = sigmoid(x_z + h_z)
+  return (1 - z) * jnp.tanh(candidate) + z * h, None
+
+
+def _only(flags: _Array | None, tree: Any) -> Any:
+  """Zeroes the rows whose flag is false. Selects, so that NaN goes too."""
+  if flags is None:
+    return tree
+  return jax.tree.map(lambda x: jnp.where(flags[..., None], x, 0), tree)
+
+
+def _direction(
+  w: Weights,
+  x: _Array,
+  state: Any,
+  valid: _Array | None,
+  carried: _Array | None,
+  reverse: bool,
+  spec: Spec,
+) -> tuple[Any, _Array]:
+  """Runs one direction of one layer over time-major `x`."""
+
+  def advance(state: Any, step: Any) -> tuple[Any, _Array]:
+    from_x, valid, carried = step
+    if not reverse:
+      state = _only(carried, state)
+    # A skipped row computes on zeros, or its state could put NaN in gradients.
+    new = _step(w, from_x, _only(valid, state), spec)
+    y = _only(valid, new[0])
+    if valid is not None:
+      new = jax.tree.map(
+        lambda a, b: jnp.where(valid[:, None], a, b), new, state
+      )
+    return _only(carried, new) if reverse else new, y
+
+  if reverse and carried is not None:
+    # Going back, the boundary before a step comes after it; not so for step 0.
+    carried |= jax.lax.broadcasted_iota(jnp.int32, carried.shape, 0) == 0
+  from_x = _affine(_only(valid, x), w.weight_ih, w.bias_ih, spec)
+  return jax.lax.scan(advance, state, (from_x, valid, carried), reverse=reverse)
+
+
+def rnn(inputs: Inputs, *, spec: Spec) -> tuple[_Array, _Array, _Array | None]:
+  """Returns the outputs and the final `h` and `c`."""
+
+  def swap(x: Any) -> Any:
+    return x if x is None or spec.time_major else jnp.swapaxes(x, 0, 1)
+
+  dtype = inputs.h.dtype
+  x, valid, reset = swap(inputs.x), swap(inputs.mask), swap(inputs.reset)
+  if inputs.lengths is not None:
+    steps = jax.lax.broadcasted_iota(jnp.int32, x.shape[:2], 0)
+    inside = steps < inputs.lengths[None]
+    valid = inside if valid is None else valid & inside
+    reset = None if reset is None else reset & inside
+  carried = None if reset is None else ~reset
+
+  x, finals = x.astype(dtype), []
+  for layer in range(len(inputs.weights) // len(spec.reverse)):
+    if layer and inputs.keep is not None:
+      x = jnp.where(swap(inputs.keep[layer - 1]), x * spec.keep_scale, 0)
+    outputs = []
+    for i, reverse in enumerate(spec.reverse, layer * len(spec.reverse)):
+      w = jax.tree.map(lambda a: a.astype(dtype), inputs.weights[i])
+      state = inputs.h[i], None if inputs.c is None else inputs.c[i]
+      final, y = _direction(w, x, state, valid, carried, reverse, spec)
+      finals.append(final)
+      outputs.append(y)
+    x = jnp.concatenate(outputs, axis=-1)
+  h, c = jax.tree.map(lambda *states: jnp.stack(states), *finals)
+  return swap(x).astype(inputs.x.dtype), h, c

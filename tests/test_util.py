@@ -1,0 +1,83 @@
+"""What the tests share. Import it before anything starts a JAX back end."""
+
+import contextlib
+import re
+import warnings
+
+from absl.testing import absltest
+from absl.testing import parameterized
+import jax
+import numpy as np
+
+from jax_ext._src import explain
+from jax_ext._src import native
+
+# Every test process has the same devices, so pytest can run all files in one.
+NUM_CPU_DEVICES = 4
+jax.config.update("jax_num_cpu_devices", NUM_CPU_DEVICES)
+
+main = absltest.main
+
+
+def platform():
+  """Returns the platform under test: "cpu", "cuda" or "rocm"."""
+  return explain.explain(lambda: None).platform
+
+
+def mesh(**axes):
+  """Returns a mesh of CPU devices: `mesh(data=(4, AxisType.Auto))`."""
+  sizes, types = zip(*axes.values())
+  devices = jax.devices("cpu")[: np.prod(sizes)]
+  return jax.make_mesh(sizes, tuple(axes), axis_types=types, devices=devices)
+
+
+def compiled_text(fn, *args):
+  return jax.jit(fn).lower(*args).compile().as_text()
+
+
+def native_calls(hlo):
+  """Returns the jax_ext FFI targets that compiled HLO calls, with repeats."""
+  return re.findall(r'custom_call_target="(jax_ext_\w+)"', hlo)
+
+
+def instruction_sets():
+  """Returns the SIMD instruction sets that this machine has, best first."""
+  return native.module("cpu").instruction_sets()
+
+
+@contextlib.contextmanager
+def instruction_set(name):
+  """Runs the CPU kernels on one instruction set. Wait for results inside."""
+  module = native.module("cpu")
+  previous = module.instruction_set()
+  assert module.use_instruction_set(name) and module.instruction_set() == name
+  try:
+    yield
+  finally:
+    module.use_instruction_set(previous)
+
+
+class TestCase(parameterized.TestCase):
+  """Makes warnings errors, and compares pytrees."""
+
+  def setUp(self):
+    super().setUp()
+    self.enter_context(warnings.catch_warnings())
+    warnings.simplefilter("error")
+    self.rng = np.random.default_rng(0)
+
+  def assert_close(self, actual, expected, *, rtol=0.0, atol=0.0):
+    """Compares structure, shapes and values; exactly, unless told otherwise."""
+    leaves, tree = jax.tree.flatten_with_path(actual)
+    self.assertEqual(tree, jax.tree.structure(expected))
+    for (path, a), e in zip(leaves, jax.tree.leaves(expected)):
+      where = jax.tree_util.keystr(path)
+      self.assertEqual(np.shape(a), np.shape(e), where)
+      a, e = (np.asarray(v).astype(np.float64) for v in (a, e))
+      np.testing.assert_allclose(a, e, rtol=rtol, atol=atol, err_msg=where)
+
+  def assert_runs_on(self, implementation, fn, *args):
+    """Checks that `fn` has jax_ext ops, and that all use this back end."""
+    report = explain.explain(fn, *args)
+    used = {op.implementation for op in report.ops}
+    self.assertEqual(used, {implementation}, str(report))
