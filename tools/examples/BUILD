@@ -1,0 +1,10 @@
+load("//tools:hooks.bzl", "py_deps")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+# Every <name>.py is a program, //tools/examples:<name>.
+[py_binary(
+    name = file.removesuffix(".py"),
+    srcs = [file],
+    deps = ["//jax_ext"] + py_deps("jax", "numpy", "optax", "safetensors", "tqdm"),
+) for file in glob(["*.py"])]
