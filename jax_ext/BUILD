@@ -60,7 +60,7 @@ py_library(
 
 py_library(
     name = "fused",
-    srcs = glob(["fused.py"]),
+    srcs = glob(["fused*.py"]),
     deps = [
         ":core",
         "//jax_ext/_src/fused",
@@ -69,7 +69,7 @@ py_library(
 
 py_library(
     name = "hopper",
-    srcs = glob(["hopper.py"]),
+    srcs = glob(["hopper*.py"]),
     deps = [
         ":core",
         "//jax_ext/_src/hopper",
@@ -78,7 +78,7 @@ py_library(
 
 py_library(
     name = "nn",
-    srcs = glob(["nn.py"]),
+    srcs = glob(["nn*.py"]),
     deps = [
         ":core",
         "//jax_ext/_src/nn",
@@ -87,7 +87,7 @@ py_library(
 
 py_library(
     name = "prims",
-    srcs = glob(["prims.py"]),
+    srcs = glob(["prims*.py"]),
     deps = [
         ":core",
         "//jax_ext/_src/prims",
@@ -96,7 +96,7 @@ py_library(
 
 py_library(
     name = "wgmma",
-    srcs = glob(["wgmma.py"]),
+    srcs = glob(["wgmma*.py"]),
     deps = [
         ":core",
         "//jax_ext/_src/wgmma",
@@ -114,7 +114,7 @@ py_library(
 
 py_library(
     name = "main",
-    srcs = glob(["__main__.py"]),
+    srcs = glob(["__main__*.py"]),
     deps = [
         ":core",
         "//jax_ext/_src/check",
