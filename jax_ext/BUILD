@@ -23,6 +23,7 @@ py_library(
     name = "core",
     srcs = ["__init__.py"],
     data = ["py.typed"],
+    imports = [".."],  # `import jax_ext` works wherever the tree is vendored.
     deps = [
         "//jax_ext/_src:explain",
         "//jax_ext/_src:native",

@@ -37,6 +37,8 @@ pybind_extension(
         "//jaxlib_ext/common:bind_handlers",
         "//jaxlib_ext/cpu/fused:handlers",
         "//jaxlib_ext/cpu/prims:handlers",
+        "//jaxlib_ext/cpu/rnn:handlers",
+        "//jaxlib_ext/cpu/rnn:problem",
         "//jaxlib_ext/cpu/simd:instruction_sets",
     ],
 )

@@ -2,6 +2,7 @@
 
 #include "jaxlib_ext/common/bind_handlers.h"
 #include "jaxlib_ext/cpu/memory.h"
+#include "jaxlib_ext/cpu/rnn/record.h"
 #include "jaxlib_ext/cpu/simd/instruction_sets.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
@@ -14,6 +15,14 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_set", &CurrentInstructionSet);
   module.def("use_instruction_set", &UseInstructionSet);
   module.def("take_peak_scratch_bytes", &TakePeakScratchBytes);
+  module.def("rnn_saved_width",
+             [](int cell, int64_t hidden, int64_t projection) {
+               rnn::Shape shape;
+               shape.cell = static_cast<rnn::Cell>(cell);
+               shape.hidden = hidden;
+               shape.projection = projection;
+               return rnn::Record(shape).saved_width;
+             });
 }
 
 }  // namespace jax_ext::cpu

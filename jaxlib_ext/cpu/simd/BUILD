@@ -17,3 +17,32 @@ jax_ext_cc_library(
     textual_hdrs = ["math-inl.h"],
     deps = [HIGHWAY],
 )
+
+jax_ext_cc_library(
+    name = "load",
+    textual_hdrs = ["load-inl.h"],
+    deps = [
+        "//jaxlib_ext/common:base",
+        HIGHWAY,
+    ],
+)
+
+simd_library(
+    name = "rows",
+    src = "rows.cc",
+    hdrs = ["rows.h"],
+    deps = [":load"],
+)
+
+[simd_library(
+    name = name,
+    testonly = bool(defines),
+    src = "gemm.cc",
+    hdrs = ["gemm.h"],
+    local_defines = defines,
+    textual_hdrs = ["pack-inl.h"],
+    deps = [":load"],
+) for name, defines in {
+    "gemm": [],
+    "gemm_with_wide_tiles": ["JAX_EXT_WIDE_TILES"],
+}.items()]

@@ -27,9 +27,9 @@ def _call(
   """Calls a handler. Absent arrays are left out, and attributes say which."""
   types, tree = jax.tree.flatten(results)
   first = inputs.weights[0]
-  flat = jax.ffi.ffi_call(target, types)(
-    *jax.tree.leaves((inputs, operands)),
+  options = dict(
     cell=np.int32(list(GATES).index(spec.cell)),
+    layers=np.int64(len(inputs.weights) // len(spec.reverse)),
     bidirectional=len(spec.reverse) == 2,
     reverse=spec.reverse[0],
     time_major=spec.time_major,
@@ -40,7 +40,9 @@ def _call(
     has_reset=inputs.reset is not None,
     has_keep=inputs.keep is not None,
     keep_scale=np.float64(spec.keep_scale),
-    **attributes,
+  )
+  flat = jax.ffi.ffi_call(target, types)(
+    *jax.tree.leaves((inputs, operands)), options=options, **attributes
   )
   return jax.tree.unflatten(tree, flat)
 

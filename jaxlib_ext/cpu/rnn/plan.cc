@@ -1,0 +1,133 @@
+#include "jaxlib_ext/cpu/rnn/plan.h"
+
+#include <algorithm>
+
+#include "jaxlib_ext/cpu/simd/gemm.h"
+
+namespace jax_ext::cpu::rnn {
+namespace {
+
+// Recurrent weights up to this size stay in any recent core's L2.
+constexpr int64_t kCachedWeightBytes = 320 << 10;
+
+// With this many rows per step, a core computes for longer than larger weights
+// take to stream in from L3.
+constexpr int64_t kRowsToHideStreaming = 24;
+
+// The most memory for the shares' own copies of the weights' gradients.
+constexpr int64_t kMaxGradientCopyBytes = 8 << 20;
+
+// Enough to make the weights' trip from memory cheap, and few enough for the
+// chunk's inputs to stay in L2.
+constexpr int64_t kChunkEntries = 256;
+
+// Multiplications worth about a microsecond: what handing out a task costs.
+constexpr int64_t kMinTaskWork = 40'000;
+// Past this, a worker gets several tasks, so that a slow one can be helped.
+constexpr int64_t kLongTaskWork = 100 * kMinTaskWork;
+constexpr int64_t kMaxTasksPerWorker = 4;
+
+// Loading a weight takes as long as multiplying it with this many rows.
+constexpr int64_t kRowsPerLoad = 3;
+
+int64_t NumShares(const Problem& problem, int workers, bool weight_gradients) {
+  const Shape& s = problem.shape;
+  const int64_t row_bytes = s.gates() * s.hidden * SizeOf(problem.dtype);
+  const int64_t recurrent_bytes = row_bytes * s.output();
+  const int64_t all_bytes = recurrent_bytes + row_bytes * s.input;
+  const double work = static_cast<double>(all_bytes) / SizeOf(problem.dtype) *
+                      s.runs() * s.batch * s.steps;
+  // Waking a thread takes tens of microseconds.
+  if (work < 32 * kMinTaskWork) return 1;
+  if (weight_gradients && (workers - 1) * all_bytes > kMaxGradientCopyBytes) {
+    return 1;
+  }
+  if (recurrent_bytes > kCachedWeightBytes) {
+    return s.batch >= workers * kRowsToHideStreaming ? workers : 1;
+  }
+  // Rows that share a step share its loads, but only a long step can be split.
+  const int64_t step_work =
+      recurrent_bytes / SizeOf(problem.dtype) * std::max(s.batch, kRowsPerLoad);
+  if (s.batch < workers * kRowsPerLoad && step_work >= workers * kMinTaskWork) {
+    return 1;
+  }
+  return std::min<int64_t>(workers, s.batch);
+}
+
+// Cuts the batch so that the shares have about as many valid steps each.
+std::vector<Range> BalancedShares(const Problem& problem, int64_t count) {
+  const Shape& s = problem.shape;
+  if (count == 1) return {{0, s.batch}};
+  std::vector<int64_t> before(s.batch + 1, 0);
+  for (int64_t row = 0; row < s.batch; ++row) {
+    int64_t valid = s.steps;
+    if (problem.lengths || problem.mask) {
+      for (int64_t t = 0; t < s.steps; ++t) valid -= !problem.IsValid(row, t);
+    }
+    before[row + 1] = before[row] + valid + 1;
+  }
+  std::vector<Range> shares;
+  for (int64_t i = 1, begin = 0; i <= count; ++i) {
+    const int64_t goal = Part(before.back(), count, i - 1).end;
+    const int64_t end =
+        std::lower_bound(before.begin(), before.end(), goal) - before.begin();
+    if (end > begin) shares.push_back({begin, end});
+    begin = end;
+  }
+  return shares;
+}
+
+}  // namespace
+
+Plan MakePlan(const Problem& problem, int workers, bool weight_gradients) {
+  const Shape& s = problem.shape;
+  Plan plan;
+  plan.pack_input_weights = s.batch * s.steps > kChunkEntries / 2;
+  plan.pack_recurrent_weights = plan.pack_input_weights || s.steps > 2;
+  plan.shares = BalancedShares(
+      problem, plan.pack_recurrent_weights
+                   ? NumShares(problem, workers, weight_gradients)
+                   : 1);
+  int64_t largest = 1;
+  for (const Range& share : plan.shares) {
+    largest = std::max(largest, share.size());
+  }
+  plan.group_rows = std::min(largest, kChunkEntries);
+  plan.chunk_entries =
+      std::min(kChunkEntries, plan.group_rows * std::max<int64_t>(s.steps, 1));
+  return plan;
+}
+
+Grid MakeGrid(int64_t rows, int64_t columns, int64_t depth, int64_t grain,
+              int workers) {
+  const int64_t work = std::max(rows, kRowsPerLoad) * columns * depth;
+  int64_t tasks = std::clamp<int64_t>(work / kMinTaskWork, 1, workers);
+  if (workers > 1) {
+    tasks *= std::clamp<int64_t>(work / workers / kLongTaskWork, 1,
+                                 kMaxTasksPerWorker);
+  }
+  const int64_t grains = CeilDiv(columns, grain);
+  const int64_t most_row_parts = CeilDiv(rows, kTileRows);
+  // Rows are cut too only where that evens the parts out by an eighth or more.
+  Grid best = {1, 1, columns, grain};
+  int64_t best_time = INT64_MAX;
+  for (int64_t row_parts = 1; row_parts <= std::min(tasks, most_row_parts);
+       row_parts *= 2) {
+    const int64_t column_parts = std::min(grains, tasks / row_parts);
+    const int64_t time = CeilDiv(row_parts * column_parts, workers) *
+                         CeilDiv(grains, column_parts) *
+                         CeilDiv(rows, row_parts);
+    if (time < best_time - best_time / 8) {
+      best = {row_parts, column_parts, columns, grain};
+      best_time = time;
+    }
+  }
+  return best;
+}
+
+int64_t CopyTasks(int64_t elements, int workers) {
+  // Copying an element takes about as long as eight multiplications.
+  return std::clamp<int64_t>(elements * 8 / kMinTaskWork, 1, workers);
+}
+
+}  // namespace jax_ext::cpu::rnn

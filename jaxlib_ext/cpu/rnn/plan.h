@@ -1,0 +1,56 @@
+// How the work is divided among threads. It depends on the problem and the
+// number of workers alone, never on timing, so equal calls give equal bits.
+
+#ifndef JAXLIB_EXT_CPU_RNN_PLAN_H_
+#define JAXLIB_EXT_CPU_RNN_PLAN_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "jaxlib_ext/common/int_math.h"
+#include "jaxlib_ext/cpu/rnn/problem.h"
+
+namespace jax_ext::cpu::rnn {
+
+struct Plan {
+  // Parts of the batch that one worker each takes through all of time, with no
+  // synchronisation. If there is only one, the workers share each step of it.
+  std::vector<Range> shares;
+  // A share is walked in groups of at most this many rows.
+  int64_t group_rows;
+  // The most entries in a chunk. The products that do not depend on the state
+  // are done for a chunk at a time.
+  int64_t chunk_entries;
+  // Whether the weights are used often enough to be packed beforehand.
+  bool pack_input_weights;
+  bool pack_recurrent_weights;
+};
+
+// Each share needs its own copy of the weights' gradients, if there are any.
+Plan MakePlan(const Problem& problem, int workers, bool weight_gradients);
+
+// A product's result, cut into one rectangle per task.
+struct Grid {
+  int64_t row_parts;
+  int64_t column_parts;
+  int64_t columns;
+  int64_t grain;
+
+  int64_t tasks() const { return row_parts * column_parts; }
+  int64_t RowPart(int64_t task) const { return task % row_parts; }
+  Range Columns(int64_t task) const {
+    return Part(columns, column_parts, task / row_parts, grain);
+  }
+};
+
+// Cuts by columns first, at multiples of `grain`, so that each worker reads its
+// own part of the weights. `depth` is the multiplications per element.
+Grid MakeGrid(int64_t rows, int64_t columns, int64_t depth, int64_t grain,
+              int workers);
+
+// The number of tasks for copying about `elements` elements.
+int64_t CopyTasks(int64_t elements, int workers);
+
+}  // namespace jax_ext::cpu::rnn
+
+#endif  // JAXLIB_EXT_CPU_RNN_PLAN_H_

@@ -1,0 +1,336 @@
+#include "jaxlib_ext/cpu/simd/gemm.h"
+
+#include <algorithm>
+#include <cstring>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "jaxlib_ext/cpu/simd/gemm.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+#include "jaxlib_ext/cpu/simd/pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace jax_ext::cpu::HWY_NAMESPACE {
+
+// A tile's sums fill three quarters of the vector registers. Tests define
+// JAX_EXT_WIDE_TILES to run AVX-512's shapes on any machine.
+#if HWY_TARGET <= HWY_AVX3 || defined(JAX_EXT_WIDE_TILES)
+constexpr int kTileVectors = 4;
+#else
+constexpr int kTileVectors = 2;
+#endif
+
+// A tile with few rows widens, to have enough sums to hide the FMA's latency.
+constexpr int kMaxVectors = 4;
+constexpr int kMaxSums = kTileRows * kTileVectors;
+
+// The panel of B under one tile stays in L1 while the tiles above it run.
+constexpr int64_t kMaxDepth = 512 / kTileVectors;
+
+// The rows of A that stay in L2 while the panels of B pass.
+constexpr int64_t kMaxRows = 32 * kTileRows;
+// Fewer when they are copied to the stack first.
+constexpr int64_t kMaxTransposedRows = 16 * kTileRows;
+
+template <typename T>
+constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<T>());
+
+template <typename T>
+int64_t TileColumns() {
+  return kTileVectors * kLanes<T>;
+}
+
+// The packed matrix is its blocks of depth in turn, each a row of strips.
+HWY_INLINE int64_t DepthBlocks(int64_t depth) {
+  return CeilDiv(depth, kMaxDepth);
+}
+
+template <typename T>
+T* PackedAt(const RightMatrix<T>& b, Range depth, int64_t column) {
+  return b.packed + depth.begin * RoundUp(b.columns, kLanes<T>) +
+         column * depth.size();
+}
+
+template <typename T>
+void Pack(const RightMatrix<T>& b, Range columns) {
+  const int64_t blocks = DepthBlocks(b.depth);
+  // A transposed source is read row by row, through all the blocks.
+  const int64_t width = b.transposed ? kLanes<T> : columns.size();
+  for (int64_t first = columns.begin; first < columns.end; first += width) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      const Range depth = Part(b.depth, blocks, block);
+      PackBlock(b, depth, {first, std::min(first + width, columns.end)},
+                PackedAt(b, depth, first));
+    }
+  }
+}
+
+// A block of A, cut into tiles whose heights differ by at most one.
+template <typename T>
+struct RowTiles {
+  int count;
+  int heights[kMaxRows / kTileRows];
+  const T* rows[kMaxRows];
+  int64_t step;  // From one element of a row to the next.
+};
+
+// One panel of B against all the tiles of a block of A.
+template <typename T>
+struct Panel {
+  const T* strips;
+  int64_t depth;
+  int64_t
+      last_lanes;     // Of the last vector; partial only if it is the sole one.
+  ResultMatrix<T> c;  // At the panel's first column.
+  // The next panel comes from far away, so all the tiles share its prefetch.
+  uintptr_t ahead;
+  int64_t ahead_step;
+};
+
+template <int kRows, int kVectors, typename T>
+HWY_INLINE void MultiplyTile(const T* const* rows, int64_t step,
+                             Panel<T>& panel) {
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kN = kLanes<T>;
+  ResultMatrix<T>& c = panel.c;
+  hn::Vec<decltype(d)> sums[kRows][kVectors];
+  const T* a[kRows];
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    a[r] = rows[r];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = hn::Zero(d);
+      if (v * kN * sizeof(T) % 64 == 0) {
+        __builtin_prefetch(c.data + r * c.stride + v * kN, 1);
+      }
+    }
+  }
+
+  const T* b = panel.strips;
+  const int64_t strip = panel.depth * kN;
+  int64_t at = 0;
+  const auto advance = [&]() HWY_ATTR __attribute__((always_inline)) {
+    hn::Vec<decltype(d)> right[kVectors];
+    // Whichever side is smaller is held in registers.
+    if constexpr (kVectors <= kRows) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) right[v] = hn::Load(d, b + v * strip);
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const auto left = hn::Set(d, a[r][at]);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+        }
+      }
+    } else {
+      hn::Vec<decltype(d)> left[kRows];
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) left[r] = hn::Set(d, a[r][at]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        right[v] = hn::Load(d, b + v * strip);
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) {
+          sums[r][v] = hn::MulAdd(left[r], right[v], sums[r][v]);
+        }
+      }
+    }
+    b += kN;
+    at += step;
+  };
+  uintptr_t ahead = panel.ahead;
+  const int64_t ahead_step = panel.ahead_step;
+  if (panel.depth % 2 != 0) advance();
+  for (const T* end = panel.strips + strip; b != end; ahead += ahead_step) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    advance();
+    advance();
+  }
+  panel.ahead = ahead;
+
+  const bool partial = kVectors == 1 && panel.last_lanes < kN;
+  T* out = c.data;
+  const T* init = c.init;
+  const int64_t stride = c.stride, init_stride = c.init_stride;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      auto sum = sums[r][v];
+      if (partial) {
+        if (init) sum = hn::Add(sum, hn::LoadN(d, init, panel.last_lanes));
+        hn::StoreN(sum, d, out, panel.last_lanes);
+      } else {
+        if (init) sum = hn::Add(sum, hn::LoadU(d, init + v * kN));
+        hn::StoreU(sum, d, out + v * kN);
+      }
+    }
+    out += stride;
+    if (init) init += init_stride;
+  }
+  c.data = out;
+  c.init = init;
+}
+
+// Runs the tiles from `tile` on that are kRows high, then the shorter ones.
+template <int kRows, int kVectors, typename T>
+HWY_NOINLINE void MultiplyTiles(const RowTiles<T>& tiles, int tile,
+                                const T* const* rows, Panel<T>& panel) {
+  for (; tile < tiles.count && tiles.heights[tile] == kRows; ++tile) {
+    MultiplyTile<kRows, kVectors>(rows, tiles.step, panel);
+    rows += kRows;
+  }
+  if constexpr (kRows > 1) {
+    if (tile < tiles.count) {
+      MultiplyTiles<kRows - 1, kVectors>(tiles, tile, rows, panel);
+    }
+  }
+}
+
+template <int kVectors, typename T>
+HWY_INLINE void MultiplyPanel(const RowTiles<T>& tiles, Panel<T>& panel) {
+  constexpr int kRows = std::min<int>(kTileRows, kMaxSums / kVectors);
+  MultiplyTiles<kRows, kVectors>(tiles, 0, tiles.rows, panel);
+}
+
+// `copy` receives a transposed A, so that each tile reads it in one run.
+template <typename T>
+void CutIntoTiles(const LeftMatrix<T>& a, Range rows, Range depth, T* copy,
+                  RowTiles<T>& tiles) {
+  const int size = rows.size();
+  tiles.count = CeilDiv(size, kTileRows);
+  const int shortest = size / tiles.count, taller = size % tiles.count;
+  for (int t = 0; t < tiles.count; ++t) {
+    tiles.heights[t] = shortest + (t < taller);
+  }
+  tiles.step = a.transposed ? kTileRows : 1;
+  if (!a.transposed) {
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      const T* row = a.row_pointers ? a.row_pointers[r] : a.data + r * a.stride;
+      tiles.rows[r - rows.begin] = row + depth.begin;
+    }
+    return;
+  }
+  const int64_t tile_size = depth.size() * kTileRows;
+  for (int t = 0, row = 0; t < tiles.count; ++t) {
+    for (int r = 0; r < tiles.heights[t]; ++r) {
+      tiles.rows[row++] = copy + t * tile_size + r;
+    }
+  }
+  for (int64_t k = 0; k < depth.size(); ++k) {
+    const T* from = a.data + (depth.begin + k) * a.stride + rows.begin;
+    for (int t = 0, row = 0; t < tiles.count; row += tiles.heights[t++]) {
+      T* to = copy + t * tile_size + k * kTileRows;
+      if (row + kTileRows <= size) {
+        std::memcpy(to, from + row, kTileRows * sizeof(T));
+      } else {
+        std::copy_n(from + row, tiles.heights[t], to);
+      }
+    }
+  }
+}
+
+// `after` is where the packed B continues once these columns are done.
+template <typename T>
+void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
+                   Range depth, Range columns, const ResultMatrix<T>& c,
+                   const T* after) {
+  constexpr int64_t kN = kLanes<T>;
+  HWY_ALIGN T packed_here[kMaxVectors * kMaxDepth * kN];
+  const int widest =
+      tiles.heights[0] * kMaxVectors <= kMaxSums ? kMaxVectors : kTileVectors;
+  // A tile prefetches once per two steps of depth, and at most a line.
+  const int64_t ahead_step =
+      std::min<int64_t>(64, CeilDiv(2 * widest * kN * sizeof(T), tiles.count));
+  for (int64_t first = columns.begin, width; first < columns.end;
+       first += width) {
+    const int64_t left = columns.end - first;
+    const int vectors = left >= widest * kN ? widest : left >= 2 * kN ? 2 : 1;
+    width = std::min(left, vectors * kN);
+    Panel<T> panel = {packed_here,
+                      depth.size(),
+                      width,
+                      {c.data + first, c.stride,
+                       c.init ? c.init + first : nullptr, c.init_stride},
+                      reinterpret_cast<uintptr_t>(packed_here),
+                      0};
+    if (b.packed == nullptr) {
+      PackBlock(b, depth, {first, first + width}, packed_here);
+    } else {
+      panel.strips = PackedAt(b, depth, first);
+      if (tiles.count > 1) {
+        panel.ahead = reinterpret_cast<uintptr_t>(
+            width < left ? PackedAt(b, depth, first + width) : after);
+        panel.ahead_step = ahead_step;
+      }
+    }
+    if (vectors == 4) {
+      MultiplyPanel<4>(tiles, panel);
+    } else if (vectors == 2) {
+      MultiplyPanel<2>(tiles, panel);
+    } else {
+      MultiplyPanel<1>(tiles, panel);
+    }
+  }
+}
+
+template <typename T>
+void Multiply(const LeftMatrix<T>& a, const RightMatrix<T>& b, Range columns,
+              const ResultMatrix<T>& c) {
+  T copy[kMaxTransposedRows * kMaxDepth];
+  RowTiles<T> tiles;
+  const int64_t row_blocks =
+      CeilDiv(a.rows, a.transposed ? kMaxTransposedRows : kMaxRows);
+  const int64_t depth_blocks = DepthBlocks(b.depth);
+  for (int64_t i = 0; i < row_blocks; ++i) {
+    const Range rows = Part(a.rows, row_blocks, i, kTileRows);
+    ResultMatrix<T> block = c;
+    block.data += rows.begin * c.stride;
+    if (c.init) block.init += rows.begin * c.init_stride;
+    for (int64_t j = 0; j < depth_blocks; ++j) {
+      const Range depth = Part(b.depth, depth_blocks, j);
+      const Range next = Part(b.depth, depth_blocks, (j + 1) % depth_blocks);
+      CutIntoTiles(a, rows, depth, copy, tiles);
+      MultiplyBlock(tiles, b, depth, columns, block,
+                    b.packed ? PackedAt(b, next, columns.begin) : nullptr);
+      block = ResultMatrix<T>::Accumulate(block.data, block.stride);
+    }
+  }
+}
+
+}  // namespace jax_ext::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace jax_ext::cpu {
+
+template <typename T>
+int64_t TileColumns() {
+  HWY_EXPORT_T(Table, TileColumns<T>);
+  return HWY_DYNAMIC_DISPATCH_T(Table)();
+}
+
+template <typename T>
+void Pack(const RightMatrix<T>& b, Range columns) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Pack<T>)(b, columns);
+}
+
+template <typename T>
+void Multiply(const LeftMatrix<T>& a, const RightMatrix<T>& b, Range columns,
+              const ResultMatrix<T>& c) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Multiply<T>)(a, b, columns, c);
+}
+
+template int64_t TileColumns<float>();
+template int64_t TileColumns<double>();
+template void Pack(const RightMatrix<float>&, Range);
+template void Pack(const RightMatrix<double>&, Range);
+template void Multiply(const LeftMatrix<float>&, const RightMatrix<float>&,
+                       Range, const ResultMatrix<float>&);
+template void Multiply(const LeftMatrix<double>&, const RightMatrix<double>&,
+                       Range, const ResultMatrix<double>&);
+
+}  // namespace jax_ext::cpu
+#endif  // HWY_ONCE

@@ -1,0 +1,21 @@
+"""Runs the contract on the reference and on this platform's fast back end."""
+
+from tests import test_util
+from tests.rnn import contract
+
+
+class XlaTest(contract.Contract):
+  implementation = "xla"
+
+
+class CpuTest(contract.Contract):
+  implementation = "cpu"
+
+  def setUp(self):
+    super().setUp()
+    if test_util.platform() != "cpu":
+      self.skipTest("runs on CPU")
+
+
+if __name__ == "__main__":
+  test_util.main()
