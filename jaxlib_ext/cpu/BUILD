@@ -4,6 +4,7 @@ load("//tools:hooks.bzl", "XLA_FFI")
 package(default_visibility = [
     "//jaxlib_ext:__subpackages__",
     "//tests:__subpackages__",
+    "//tools/benchmarks:__pkg__",
 ])
 
 jax_ext_cc_library(

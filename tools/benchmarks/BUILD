@@ -1,3 +1,4 @@
+load("//tools:defs.bzl", "simd_library")
 load(":benchmark.bzl", "benchmark")
 
 package(default_visibility = [":__subpackages__"])
@@ -15,3 +16,14 @@ py_library(
         "timing.py",
     ],
 )]
+
+simd_library(
+    name = "fma_peak_main",
+    src = "fma_peak.cc",
+    deps = ["//jaxlib_ext/cpu:parallel"],
+)
+
+cc_binary(
+    name = "fma_peak",
+    deps = [":fma_peak_main"],
+)

@@ -7,5 +7,6 @@ def benchmark(name):
     native.py_binary(
         name = name,
         srcs = [name + ".py"] + native.glob([name + "_*.py"], allow_empty = True),
+        data = [":fma_peak"],
         deps = [":timing", "//jax_ext"] + py_deps("flax", "jax", "numpy", "optax"),
     )

@@ -100,3 +100,11 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
   return "\n".join(
     f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines
   )
+
+
+def milliseconds(seconds: float | None) -> str:
+  """Returns a time for a table, to about three digits."""
+  if seconds is None:
+    return "-"
+  value = seconds * 1e3
+  return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"

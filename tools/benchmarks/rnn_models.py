@@ -1,0 +1,125 @@
+"""The networks that the RNN benchmark times in JAX: ours and the peers'."""
+
+from collections.abc import Callable
+import dataclasses
+from typing import Any
+
+from flax import linen
+import jax
+import jax.numpy as jnp
+
+from jax_ext import rnn
+from jax_ext._src import native
+from tools.benchmarks import timing
+
+# Takes the weights and x, and returns y.
+Model = Callable[[Any, jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+  """A network and the size of its input."""
+
+  cell: str
+  batch: int
+  steps: int
+  features: int
+  hidden: int
+  layers: int = 1
+
+  def flops(self, train: bool) -> int:
+    """Counts the matrix products alone; a backward pass has twice as many."""
+    widths = self.features + (2 * self.layers - 1) * self.hidden
+    weights = (4 if self.cell == "lstm" else 3) * self.hidden * widths
+    return 2 * self.batch * self.steps * weights * (3 if train else 1)
+
+  def x(self) -> jax.Array:
+    shape = (self.batch, self.steps, self.features)
+    return jax.random.normal(jax.random.key(1), shape)
+
+  def params(self, **options: Any) -> rnn.Params:
+    sizes = self.features, self.hidden
+    key = jax.random.key(0)
+    return rnn.init(key, self.cell, *sizes, num_layers=self.layers, **options)
+
+
+def ours(params: rnn.Params, x: jax.Array, **options: Any) -> jax.Array:
+  return rnn.apply(params, x, implementation="cpu", **options)[0]
+
+
+def plain_cell(
+  cell: str, state: Any, from_x: jax.Array, w_hh: jax.Array, b_hh: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+  """One step as a JAX user would write it. `w_hh` is `[H, gates * H]`."""
+  h, c = state
+  from_h = h @ w_hh + b_hh
+  if cell == "lstm":
+    i, f, g, o = jnp.split(from_x + from_h, 4, axis=-1)
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return jax.nn.sigmoid(o) * jnp.tanh(c), c
+  (x_r, x_z, x_n), (h_r, h_z, h_n) = (
+    jnp.split(part, 3, axis=-1) for part in (from_x, from_h)
+  )
+  z = jax.nn.sigmoid(x_z + h_z)
+  return (1 - z) * jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n) + z * h, c
+
+
+def hoisted_scan(case: Case) -> tuple[Model, Any]:
+  """A `lax.scan` with the input product done beforehand, on our weights."""
+
+  def layer(w: list[jax.Array], x: jax.Array) -> jax.Array:
+    def step(state: Any, from_x: jax.Array) -> tuple[Any, jax.Array]:
+      state = plain_cell(case.cell, state, from_x, w[1], w[3])
+      return state, state[0]
+
+    zeros = jnp.zeros((case.batch, case.hidden))
+    return jax.lax.scan(step, (zeros, zeros), x @ w[0] + w[2])[1]
+
+  def model(weights: Any, x: jax.Array) -> jax.Array:
+    x = x.swapaxes(0, 1)
+    for w in weights:
+      x = layer(w, x)
+    return x.swapaxes(0, 1)
+
+  named = case.params().weights
+  kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+  return model, [
+    [named[f"{kind}_l{i}"].T for kind in kinds] for i in range(case.layers)
+  ]
+
+
+def flax_rnn(case: Case) -> tuple[Model, Any]:
+  kind = linen.OptimizedLSTMCell if case.cell == "lstm" else linen.GRUCell
+  stack = linen.Sequential(
+    [
+      linen.RNN(
+        kind(
+          case.hidden, recurrent_kernel_init=linen.initializers.lecun_normal()
+        )
+      )
+      for _ in range(case.layers)
+    ]
+  )
+  weights = jax.jit(stack.init)(jax.random.key(0), case.x()[:1, :1])
+  return lambda weights, x: jnp.asarray(stack.apply(weights, x)), weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+  """A model that is ready to time."""
+
+  sampler: timing.Sampler
+  # XLA's temporaries and the kernels' own scratch space.
+  temporary_bytes: int
+
+
+def compile_model(model: Model, weights: Any, x: Any, train: bool) -> Compiled:
+  """Compiles the forward pass, or that and the gradients of `weights` and x."""
+  loss = lambda weights, x: model(weights, x).sum()
+  jitted = jax.jit(jax.value_and_grad(loss, (0, 1)) if train else model)
+  analysis = jitted.lower(weights, x).compile().memory_analysis()
+  assert analysis is not None
+  take_peak = native.module("cpu").take_peak_scratch_bytes
+  take_peak()
+  sampler = timing.sampler(lambda: jax.block_until_ready(jitted(weights, x)))
+  return Compiled(sampler, analysis.temp_size_in_bytes + take_peak())
