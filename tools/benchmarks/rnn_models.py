@@ -90,16 +90,10 @@ def hoisted_scan(case: Case) -> tuple[Model, Any]:
 
 def flax_rnn(case: Case) -> tuple[Model, Any]:
   kind = linen.OptimizedLSTMCell if case.cell == "lstm" else linen.GRUCell
-  stack = linen.Sequential(
-    [
-      linen.RNN(
-        kind(
-          case.hidden, recurrent_kernel_init=linen.initializers.lecun_normal()
-        )
-      )
-      for _ in range(case.layers)
-    ]
-  )
+  # The default, an orthogonal matrix, takes seconds to draw.
+  init = linen.initializers.lecun_normal()
+  cell = lambda: kind(case.hidden, recurrent_kernel_init=init)
+  stack = linen.Sequential([linen.RNN(cell()) for _ in range(case.layers)])
   weights = jax.jit(stack.init)(jax.random.key(0), case.x()[:1, :1])
   return lambda weights, x: jnp.asarray(stack.apply(weights, x)), weights
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 import importlib.util
 import os
+import pathlib
 import sys
 from typing import Any
 
@@ -36,7 +37,9 @@ def _onnx_runtime(
 
   rng = np.random.default_rng(0)
   rows = hidden * (4 if cell == "lstm" else 3)
-  options = {} if cell == "lstm" else {"linear_before_reset": 1}
+  options: dict[str, Any] = {"hidden_size": hidden}
+  if cell == "gru":
+    options["linear_before_reset"] = 1
   nodes = []
   constants = [numpy_helper.from_array(np.array([1]), "direction_axis")]
   for i in range(layers):
@@ -53,7 +56,6 @@ def _onnx_runtime(
         cell.upper(),
         [f"x{i}", *shapes],
         [f"y{i}"],
-        hidden_size=hidden,
         **options,
       ),
       helper.make_node("Squeeze", [f"y{i}", "direction_axis"], [f"x{i + 1}"]),
@@ -97,9 +99,7 @@ def prepare(
 
 
 if __name__ == "__main__":
-  sys.path.insert(
-    0, os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-  )
+  sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))
   from tools.benchmarks import timing
 
   timing.serve(prepare)
