@@ -1,7 +1,6 @@
 #include "jaxlib_ext/cpu/simd/gemm.h"
 
 #include <algorithm>
-#include <cstring>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "jaxlib_ext/cpu/simd/gemm.cc"
@@ -31,6 +30,11 @@ constexpr int64_t kMaxDepth = 512 / kTileVectors;
 constexpr int64_t kMaxRows = 32 * kTileRows;
 // Fewer when they are copied to the stack first.
 constexpr int64_t kMaxTransposedRows = 16 * kTileRows;
+// Not a power of two, which would put the copy's rows in the same cache sets.
+constexpr int64_t kCopyStride = kMaxDepth + 16;
+
+// Steps of depth per turn of the innermost loop.
+constexpr int kUnroll = 4;
 
 template <typename T>
 constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<T>());
@@ -71,7 +75,6 @@ struct RowTiles {
   int count;
   int heights[kMaxRows / kTileRows];
   const T* rows[kMaxRows];
-  int64_t step;  // From one element of a row to the next.
 };
 
 // One panel of B against all the tiles of a block of A.
@@ -87,9 +90,26 @@ struct Panel {
   int64_t ahead_step;
 };
 
+// Hides how `index` changes. gcc would otherwise keep a pointer per row of A.
+HWY_INLINE void Opaque(int64_t& index) { asm("" : "+r"(index)); }
+
+// sum += a * b, in place. Given MulAdd, gcc moves the sums from register to
+// register and spills some, which costs up to a quarter of the speed.
+template <class V>
+HWY_INLINE void AddProduct(V a, V b, V& sum) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  if constexpr (sizeof(hn::TFromV<V>) == 4) {
+    asm("vfmadd231ps %1, %2, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  } else {
+    asm("vfmadd231pd %1, %2, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  }
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
 template <int kRows, int kVectors, typename T>
-HWY_INLINE void MultiplyTile(const T* const* rows, int64_t step,
-                             Panel<T>& panel) {
+HWY_INLINE void MultiplyTile(const T* const* rows, Panel<T>& panel) {
   const hn::ScalableTag<T> d;
   constexpr int64_t kN = kLanes<T>;
   ResultMatrix<T>& c = panel.c;
@@ -108,46 +128,47 @@ HWY_INLINE void MultiplyTile(const T* const* rows, int64_t step,
   }
 
   const T* b = panel.strips;
-  const int64_t strip = panel.depth * kN;
-  int64_t at = 0;
-  const auto advance = [&]() HWY_ATTR __attribute__((always_inline)) {
+  const int64_t depth = panel.depth, strip = depth * kN;
+  int64_t k = 0;
+  const auto advance = [&](int i) HWY_ATTR __attribute__((always_inline)) {
     hn::Vec<decltype(d)> right[kVectors];
     // Whichever side is smaller is held in registers.
     if constexpr (kVectors <= kRows) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) right[v] = hn::Load(d, b + v * strip);
+      for (int v = 0; v < kVectors; ++v) {
+        right[v] = hn::Load(d, b + v * strip + i * kN);
+      }
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
-        const auto left = hn::Set(d, a[r][at]);
+        const auto left = hn::Set(d, a[r][k + i]);
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
-        }
+        for (int v = 0; v < kVectors; ++v)
+          AddProduct(left, right[v], sums[r][v]);
       }
     } else {
       hn::Vec<decltype(d)> left[kRows];
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) left[r] = hn::Set(d, a[r][at]);
+      for (int r = 0; r < kRows; ++r) left[r] = hn::Set(d, a[r][k + i]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        right[v] = hn::Load(d, b + v * strip);
+        right[v] = hn::Load(d, b + v * strip + i * kN);
 #pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) {
-          sums[r][v] = hn::MulAdd(left[r], right[v], sums[r][v]);
-        }
+        for (int r = 0; r < kRows; ++r)
+          AddProduct(left[r], right[v], sums[r][v]);
       }
     }
-    b += kN;
-    at += step;
   };
   uintptr_t ahead = panel.ahead;
   const int64_t ahead_step = panel.ahead_step;
-  if (panel.depth % 2 != 0) advance();
-  for (const T* end = panel.strips + strip; b != end; ahead += ahead_step) {
+  for (; k + kUnroll <= depth; k += kUnroll, b += kUnroll * kN) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    advance();
-    advance();
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64), 0, 2);
+    ahead += ahead_step;
+#pragma GCC unroll 8
+    for (int i = 0; i < kUnroll; ++i) advance(i);
+    Opaque(k);
   }
+  for (; k < depth; ++k, b += kN) advance(0);
   panel.ahead = ahead;
 
   const bool partial = kVectors == 1 && panel.last_lanes < kN;
@@ -179,7 +200,7 @@ template <int kRows, int kVectors, typename T>
 HWY_NOINLINE void MultiplyTiles(const RowTiles<T>& tiles, int tile,
                                 const T* const* rows, Panel<T>& panel) {
   for (; tile < tiles.count && tiles.heights[tile] == kRows; ++tile) {
-    MultiplyTile<kRows, kVectors>(rows, tiles.step, panel);
+    MultiplyTile<kRows, kVectors>(rows, panel);
     rows += kRows;
   }
   if constexpr (kRows > 1) {
@@ -195,7 +216,7 @@ HWY_INLINE void MultiplyPanel(const RowTiles<T>& tiles, Panel<T>& panel) {
   MultiplyTiles<kRows, kVectors>(tiles, 0, tiles.rows, panel);
 }
 
-// `copy` receives a transposed A, so that each tile reads it in one run.
+// `copy` receives a transposed A, turned into rows.
 template <typename T>
 void CutIntoTiles(const LeftMatrix<T>& a, Range rows, Range depth, T* copy,
                   RowTiles<T>& tiles) {
@@ -205,30 +226,17 @@ void CutIntoTiles(const LeftMatrix<T>& a, Range rows, Range depth, T* copy,
   for (int t = 0; t < tiles.count; ++t) {
     tiles.heights[t] = shortest + (t < taller);
   }
-  tiles.step = a.transposed ? kTileRows : 1;
-  if (!a.transposed) {
-    for (int64_t r = rows.begin; r < rows.end; ++r) {
-      const T* row = a.row_pointers ? a.row_pointers[r] : a.data + r * a.stride;
-      tiles.rows[r - rows.begin] = row + depth.begin;
+  if (a.transposed) {
+    for (int64_t k = 0; k < depth.size(); k += kLanes<T>) {
+      TransposeRows(a.data + (depth.begin + k) * a.stride + rows.begin,
+                    a.stride, depth.size() - k, size, copy + k, kCopyStride);
     }
+    for (int r = 0; r < size; ++r) tiles.rows[r] = copy + r * kCopyStride;
     return;
   }
-  const int64_t tile_size = depth.size() * kTileRows;
-  for (int t = 0, row = 0; t < tiles.count; ++t) {
-    for (int r = 0; r < tiles.heights[t]; ++r) {
-      tiles.rows[row++] = copy + t * tile_size + r;
-    }
-  }
-  for (int64_t k = 0; k < depth.size(); ++k) {
-    const T* from = a.data + (depth.begin + k) * a.stride + rows.begin;
-    for (int t = 0, row = 0; t < tiles.count; row += tiles.heights[t++]) {
-      T* to = copy + t * tile_size + k * kTileRows;
-      if (row + kTileRows <= size) {
-        std::memcpy(to, from + row, kTileRows * sizeof(T));
-      } else {
-        std::copy_n(from + row, tiles.heights[t], to);
-      }
-    }
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const T* row = a.row_pointers ? a.row_pointers[r] : a.data + r * a.stride;
+    tiles.rows[r - rows.begin] = row + depth.begin;
   }
 }
 
@@ -241,9 +249,9 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
   HWY_ALIGN T packed_here[kMaxVectors * kMaxDepth * kN];
   const int widest =
       tiles.heights[0] * kMaxVectors <= kMaxSums ? kMaxVectors : kTileVectors;
-  // A tile prefetches once per two steps of depth, and at most a line.
-  const int64_t ahead_step =
-      std::min<int64_t>(64, CeilDiv(2 * widest * kN * sizeof(T), tiles.count));
+  // A tile prefetches at most two lines per turn of its loop.
+  const int64_t ahead_step = std::min<int64_t>(
+      128, CeilDiv(kUnroll * widest * kN * sizeof(T), tiles.count));
   for (int64_t first = columns.begin, width; first < columns.end;
        first += width) {
     const int64_t left = columns.end - first;
@@ -279,7 +287,7 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
 template <typename T>
 void Multiply(const LeftMatrix<T>& a, const RightMatrix<T>& b, Range columns,
               const ResultMatrix<T>& c) {
-  T copy[kMaxTransposedRows * kMaxDepth];
+  HWY_ALIGN T copy[kMaxTransposedRows * kCopyStride];
   RowTiles<T> tiles;
   const int64_t row_blocks =
       CeilDiv(a.rows, a.transposed ? kMaxTransposedRows : kMaxRows);

@@ -35,9 +35,8 @@ HWY_INLINE hn::Vec<D> LoadBlocks(D d, const hn::TFromD<D>* from,
 // loads cross the blocks, so only cheap shuffles within blocks remain.
 template <class D, typename Stored>
 HWY_INLINE void TransposeBlock(D d, const Stored* from, int64_t stride,
-                               hn::TFromD<D>* to) {
+                               hn::TFromD<D>* to, int64_t to_stride) {
   constexpr int kBlock = 16 / sizeof(hn::TFromD<D>);
-  constexpr int kLanes = hn::MaxLanes(D());
   using Bits = hwy::MakeUnsigned<Stored>;
   const hn::Rebind<Stored, D> stored;
   hn::Vec<D> v[kBlock];
@@ -49,38 +48,49 @@ HWY_INLINE void TransposeBlock(D d, const Stored* from, int64_t stride,
   }
   if constexpr (kBlock == 2) {
     hn::Store(hn::InterleaveLower(d, v[0], v[1]), d, to);
-    hn::Store(hn::InterleaveUpper(d, v[0], v[1]), d, to + kLanes);
+    hn::Store(hn::InterleaveUpper(d, v[0], v[1]), d, to + to_stride);
   } else {
     const auto even_low = hn::InterleaveLower(d, v[0], v[2]);
     const auto even_high = hn::InterleaveUpper(d, v[0], v[2]);
     const auto odd_low = hn::InterleaveLower(d, v[1], v[3]);
     const auto odd_high = hn::InterleaveUpper(d, v[1], v[3]);
     hn::Store(hn::InterleaveLower(d, even_low, odd_low), d, to);
-    hn::Store(hn::InterleaveUpper(d, even_low, odd_low), d, to + kLanes);
-    hn::Store(hn::InterleaveLower(d, even_high, odd_high), d, to + 2 * kLanes);
-    hn::Store(hn::InterleaveUpper(d, even_high, odd_high), d, to + 3 * kLanes);
+    hn::Store(hn::InterleaveUpper(d, even_low, odd_low), d, to + to_stride);
+    hn::Store(hn::InterleaveLower(d, even_high, odd_high), d,
+              to + 2 * to_stride);
+    hn::Store(hn::InterleaveUpper(d, even_high, odd_high), d,
+              to + 3 * to_stride);
+  }
+}
+
+// Writes element k of up to a vector's worth of rows as the vector at
+// `to + k * to_stride`, for each k below `length`.
+template <typename T, typename Stored>
+void TransposeRows(const Stored* from, int64_t stride, int64_t rows,
+                   int64_t length, T* to, int64_t to_stride) {
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kLanes = hn::MaxLanes(d);
+  constexpr int64_t kBlock = 16 / sizeof(T);
+  int64_t k = 0;
+  for (; rows >= kLanes && k + kBlock <= length; k += kBlock) {
+    TransposeBlock(d, from + k, stride, to + k * to_stride, to_stride);
+  }
+  for (; k < length; ++k) {
+    HWY_ALIGN Stored column[kLanes] = {};
+    for (int64_t i = 0; i < std::min(rows, kLanes); ++i) {
+      column[i] = from[i * stride + k];
+    }
+    hn::Store(LoadWidened(d, column), d, to + k * to_stride);
   }
 }
 
 template <typename T, typename Stored>
 void PackTransposed(const Stored* from, int64_t stride, int64_t depth,
                     int64_t columns, T* to) {
-  const hn::ScalableTag<T> d;
-  constexpr int64_t kLanes = hn::MaxLanes(d);
-  constexpr int64_t kBlock = 16 / sizeof(T);
+  constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<T>());
   for (int64_t first = 0; first < columns; first += kLanes) {
-    const Stored* rows = from + first * stride;
-    T* strip = to + first * depth;
-    const int64_t width = std::min(kLanes, columns - first);
-    int64_t k = 0;
-    for (; width == kLanes && k + kBlock <= depth; k += kBlock) {
-      TransposeBlock(d, rows + k, stride, strip + k * kLanes);
-    }
-    for (; k < depth; ++k) {
-      HWY_ALIGN Stored column[kLanes] = {};
-      for (int64_t i = 0; i < width; ++i) column[i] = rows[i * stride + k];
-      hn::Store(LoadWidened(d, column), d, strip + k * kLanes);
-    }
+    TransposeRows(from + first * stride, stride, columns - first, depth,
+                  to + first * depth, kLanes);
   }
 }
 
