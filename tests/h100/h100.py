@@ -10,6 +10,7 @@ import importlib.util
 import os
 import pathlib
 import re
+import sys
 import tempfile
 import unittest
 from unittest import mock
@@ -56,7 +57,7 @@ class Kernel:
 
   ptx: str
   ptxas_log: str
-  sass: str
+  sass: str | None
 
   @property
   def registers(self):
@@ -147,6 +148,27 @@ def compile(fn, *args):
   )
   memory = compiled.memory_analysis()
   return Compiled(hlo, memory.temp_size_in_bytes, tuple(kernels))
+
+
+def assemble(fn, *args):
+  """Returns the one kernel of `fn` without its SASS, in a third of the time."""
+  lowered = jax.jit(fn).lower(*place(args))
+  # A dump to a folder always disassembles. One to the standard output does not.
+  dumps = {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
+  sys.stdout.flush()
+  with tempfile.TemporaryFile("w+") as file, mock.patch.dict(os.environ, dumps):
+    stdout = os.dup(1)
+    os.dup2(file.fileno(), 1)
+    try:
+      lowered.compile()
+    finally:
+      os.dup2(stdout, 1)
+      os.close(stdout)
+    file.seek(0)
+    text = file.read()
+  assert text.count(".entry") == 1, f"Expected one new kernel, but got: {text}"
+  end = text.index("\nptxas")
+  return Kernel(text[:end], text[end:], None)
 
 
 class TestCase(test_util.TestCase):

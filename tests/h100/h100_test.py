@@ -33,6 +33,11 @@ class H100Test(h100.TestCase):
     with self.assertRaisesRegex(AssertionError, "once per process"):
       h100.compile(fn, jnp.ones(128))
 
+  def test_assembles_without_disassembling(self):
+    kernel = h100.assemble(lambda x: _scale(x, 9.0), jnp.ones(128))
+    self.assertIn("mul.rn.f32", kernel.ptx)
+    self.assertBetween(kernel.registers, 1, 32)
+
   def test_plain_xla_has_no_mosaic_kernel(self):
     compiled = h100.compile(jnp.tanh, jnp.ones(128))
     self.assertIn("tanh", compiled.hlo)

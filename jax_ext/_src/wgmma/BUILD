@@ -1,4 +1,8 @@
+load("//tools:hooks.bzl", "py_deps")
+
 py_library(
     name = "wgmma",
+    srcs = glob(["*.py"]),
     visibility = ["//jax_ext:__subpackages__"],
+    deps = ["//jax_ext/_src:compat"] + py_deps("jax", "numpy"),
 )
