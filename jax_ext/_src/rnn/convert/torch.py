@@ -1,6 +1,7 @@
 """To and from PyTorch's state dicts, without importing PyTorch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+import re
 from typing import Any
 import warnings
 
@@ -10,15 +11,45 @@ import numpy as np
 
 from .. import params as params_lib
 from ..params import Params
+from . import common
+
+_CALLER = "rnn.from_torch"
+_FIRST_WEIGHT = re.compile(r"(.*?)(?:parametrizations\.)?weight_(?:ih|hh)")
+# Pruning, weight normalisation and the like store a weight under longer names.
+_ANY_WEIGHT = re.compile(r"(parametrizations\.)?(weight|bias)_(ih|hh|hr)")
 
 
-def _to_numpy(value: Any) -> np.ndarray:
-  """Copies an array or a tensor, so that later training cannot change it."""
-  if hasattr(value, "detach"):
-    value = value.detach().cpu()
-    if str(value.dtype) == "torch.bfloat16":  # NumPy cannot read that.
-      return np.asarray(value.float()).astype(jnp.bfloat16)
-  return np.asarray(value).copy()
+def _entries(
+  state_dict: Mapping[Any, Any], path: str = ""
+) -> Iterator[tuple[str, Any]]:
+  """Flattens a checkpoint such as `{"epoch": 3, "model": state_dict}`."""
+  for key, value in state_dict.items():
+    if isinstance(value, Mapping):
+      yield from _entries(value, f"{path}{key}.")
+    else:
+      yield f"{path}{key}", value
+
+
+def _weights(entries: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
+  weights = {}
+  for key, value in entries.items():
+    name = key.removeprefix(prefix)
+    if not key.startswith(prefix) or not _ANY_WEIGHT.match(name):
+      continue
+    if _ANY_WEIGHT.fullmatch(name):
+      name += "_l0"  # The names in an LSTMCell, GRUCell or RNNCell lack that.
+    if not params_lib.WEIGHT_NAME.fullmatch(name) or name in weights:
+      raise ValueError(
+        f"{_CALLER}: {key!r} is not a plain weight. Remove any pruning, weight "
+        "normalisation or parametrization before saving."
+      )
+    weights[name] = common.to_numpy(value)
+    if weights[name].dtype.type is np.void:
+      raise TypeError(
+        f"{_CALLER}: {key!r} has dtype {weights[name].dtype}. If it was "
+        "bfloat16, whose name .npz files lose, pass array.view(jnp.bfloat16)."
+      )
+  return weights
 
 
 def from_torch(
@@ -29,39 +60,38 @@ def from_torch(
   >>> params = rnn.from_torch(model.state_dict(), "lstm", prefix="encoder.")
 
   Args:
-    state_dict: Names to tensors or arrays. Other layers' entries are ignored.
+    state_dict: Names to tensors or arrays, such as an opened `.npz` or
+      safetensors file. Other layers' entries are ignored. The keys of nested
+      dicts are joined with dots.
     cell: "lstm", "gru", "tanh" or "relu"; or "gru_reset_before", for weights
       that `to_torch` exported from one.
     prefix: What comes before `weight_ih_l0` in the names. Its last dot may be
       left out.
   """
-  params_lib.check_cell("rnn.from_torch", cell)
+  params_lib.check_cell(_CALLER, cell)
   if not isinstance(state_dict, Mapping):
     raise TypeError(
-      f"rnn.from_torch: state_dict is a {type(state_dict).__name__}, but must "
-      "map names to arrays, as module.state_dict() does."
+      f"{_CALLER}: state_dict is a {type(state_dict).__name__}, but must map "
+      "names to arrays, as what module.state_dict(), torch.load, np.load and "
+      "safetensors' load_file return does."
     )
+  entries = dict(_entries(state_dict))
   prefixes = sorted(
-    name.rpartition("weight_ih")[0]
-    for name in map(str, state_dict)
-    if name.endswith(("weight_ih_l0", "weight_ih"))
+    {m[1] for key in entries if (m := _FIRST_WEIGHT.match(key))}
   )
+  found = f"The prefixes of the recurrent layers are {prefixes}"
   if prefix not in prefixes and f"{prefix}." in prefixes:
     prefix += "."
   if prefix not in prefixes:
     raise ValueError(
-      f"rnn.from_torch: state_dict has no {prefix + 'weight_ih_l0'!r}. The "
-      f"prefixes of its recurrent layers are {prefixes}, and its first names "
-      f"are {list(state_dict)[:5]}."
+      f"{_CALLER}: state_dict has no '{prefix}weight_ih_l0'. {found}, and the "
+      f"first names are {list(entries)[:5]}."
     )
-  # The names in an LSTMCell, GRUCell or RNNCell have no layer.
-  layer = "" if prefix + "weight_ih_l0" in state_dict else "_l0"
-  weights = {}
-  for key in filter(lambda key: str(key).startswith(prefix), state_dict):
-    name = str(key).removeprefix(prefix) + layer
-    if params_lib.WEIGHT_NAME.fullmatch(name):
-      weights[name] = _to_numpy(state_dict[key])
-  params_lib.architecture("rnn.from_torch", cell, weights)
+  weights = _weights(entries, prefix)
+  try:
+    params_lib.architecture(_CALLER, cell, weights)
+  except ValueError as error:
+    raise ValueError(f"{error} {found}, and prefix={prefix!r}.") from None
   return Params(jax.tree.map(jnp.asarray, weights), cell)
 
 

@@ -1,0 +1,92 @@
+"""From Keras's recurrent layers, without importing Keras."""
+
+from typing import Any
+
+from ..params import Params
+from . import common
+
+_CALLER = "rnn.from_keras"
+
+
+def _kind(layer: Any) -> str | None:
+  return common.library_class(layer, "call", "keras", "tf_keras")
+
+
+def _cell_name(cell: Any) -> str:
+  def check(name: str, *allowed: str) -> str:
+    return common.check_activation(_CALLER, name, getattr(cell, name), *allowed)
+
+  if _kind(cell) == "SimpleRNNCell":
+    return check("activation", "tanh", "relu")
+  if _kind(cell) not in ("LSTMCell", "GRUCell"):
+    inner = [layer.name for layer in getattr(cell, "layers", ())]
+    raise TypeError(
+      f"{_CALLER}: got a {type(cell).__name__}, but needs Keras's own LSTM, "
+      "GRU or SimpleRNN, one of their cells, or an RNN or Bidirectional of "
+      "those." + (f" Pass model.get_layer(name), of {inner}." if inner else "")
+    )
+  check("activation", "tanh")
+  check("recurrent_activation", "sigmoid")
+  if _kind(cell) == "LSTMCell":
+    return "lstm"
+  return "gru" if cell.reset_after else "gru_reset_before"
+
+
+def _direction(cell: Any) -> common.Direction:
+  if not cell.built:
+    raise ValueError(
+      f"{_CALLER}: {cell.name!r} has no weights yet. Call or build it first."
+    )
+  kernel, recurrent_kernel, *bias = cell.get_weights()
+  arrays = {"weight_ih": kernel.T, "weight_hh": recurrent_kernel.T}
+  if bias:  # Two rows in a GRU that resets after the product, and else one.
+    rows = bias[0].reshape(-1, kernel.shape[1])
+    arrays |= dict(zip(("bias_ih", "bias_hh"), rows))
+  order = common.GRU_FROM_ZRN if _kind(cell) == "GRUCell" else (0,)
+  return {k: common.reorder_gates(v, order) for k, v in arrays.items()}
+
+
+def _cells(layer: Any) -> list[Any]:
+  """Returns the cells of a one-direction layer, from the bottom up."""
+  if _kind(layer) in ("LSTM", "GRU", "SimpleRNN", "RNN"):
+    layer = layer.cell
+  return list(layer.cells) if _kind(layer) == "StackedRNNCells" else [layer]
+
+
+def _both_directions(layer: Any) -> list[Any]:
+  cells = _cells(layer.forward_layer) + _cells(layer.backward_layer)
+  unsupported = {
+    f"merge_mode={layer.merge_mode!r}": layer.merge_mode != "concat",
+    "go_backwards=True": layer.forward_layer.go_backwards,
+    "stacked cells": len(cells) != 2,
+  }
+  for what, present in unsupported.items():
+    if present:
+      raise ValueError(
+        f"{_CALLER}: Bidirectional with {what} is not supported. Import its "
+        "forward_layer and backward_layer one by one."
+      )
+  return cells
+
+
+def from_keras(layer: Any) -> Params:
+  """Returns the weights of a Keras `LSTM`, `GRU` or `SimpleRNN`.
+
+  >>> params = rnn.from_keras(model.get_layer("lstm"))
+
+  Args:
+    layer: One of those, built; or its cell; or an `RNN` of such cells; or a
+      `Bidirectional` that concatenates. `go_backwards` becomes `reverse`, whose
+      output is in input order, where Keras's is reversed.
+  """
+  if _kind(layer) == "Bidirectional":
+    layers = [_both_directions(layer)]
+  else:
+    layers = [[cell] for cell in _cells(layer)]
+  names = [_cell_name(cell) for cells in layers for cell in cells]
+  return common.assemble(
+    _CALLER,
+    common.same_cell(_CALLER, names),
+    [[_direction(cell) for cell in cells] for cells in layers],
+    reverse=bool(getattr(layer, "go_backwards", False)),
+  )

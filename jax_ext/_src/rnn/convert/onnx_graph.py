@@ -1,0 +1,95 @@
+"""Walks an ONNX model, and evaluates the values that are constant in it."""
+
+from collections.abc import Iterator, Mapping
+import os
+from typing import Any
+
+from google.protobuf import message
+import numpy as np
+import onnx
+from onnx import inliner
+from onnx import numpy_helper
+from onnx import reference
+
+# How exporters spread an initial state over the batch.
+_RESHAPING = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Split"}
+_RESHAPING |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+# What they put between a stored weight and the node that uses it.
+_FOLDABLE = _RESHAPING | {"Add", "Concat", "Constant", "ConstantOfShape", "Div"}
+_FOLDABLE |= {"DequantizeLinear", "Gather", "Mul", "Shape", "Sub"}
+
+
+class NotConstantError(Exception):
+  """A value is known only when the model runs. The message says why."""
+
+
+class Scope:
+  """The values that one graph can see."""
+
+  def __init__(
+    self, graph: Any, opsets: Mapping[str, int], outer: "Scope | None" = None
+  ) -> None:
+    self._graph, self._opsets, self._outer = graph, opsets, outer
+    self._stored = {tensor.name: tensor for tensor in graph.initializer}
+    self._inputs = {value.name for value in graph.input}
+    self._producers = {out: node for node in graph.node for out in node.output}
+    self._known: dict[str, np.ndarray] = {}
+
+  def nodes(self) -> Iterator[tuple[Any, "Scope"]]:
+    """Yields the nodes in order, those in branches and loops included."""
+    for node in self._graph.node:
+      yield node, self
+      for attribute in node.attribute:
+        if attribute.HasField("g"):
+          yield from Scope(attribute.g, self._opsets, self).nodes()
+
+  def constant(self, name: str) -> np.ndarray:
+    """Returns the value called `name`, or raises NotConstantError."""
+    if name in self._stored:
+      return numpy_helper.to_array(self._stored[name])
+    if name not in self._producers:
+      if self._outer is None or name in self._inputs:
+        raise NotConstantError(f"it depends on the input {name!r}")
+      return self._outer.constant(name)
+    if name not in self._known:
+      node = self._producers[name]
+      if node.op_type not in _FOLDABLE:
+        raise NotConstantError(f"it depends on a {node.op_type} node")
+      feeds = {key: self.constant(key) for key in node.input if key}
+      evaluator = reference.ReferenceEvaluator(node, opsets=dict(self._opsets))
+      values: Any = evaluator.run(None, feeds)
+      self._known.update(zip(node.output, values))
+    return self._known[name]
+
+  def holds_nonzero_constant(self, name: str) -> bool:
+    """Whether a value is a constant, however broadcast, other than zero."""
+    while (node := self._producers.get(name)) and node.op_type in _RESHAPING:
+      name = node.input[0]
+    try:
+      return bool(self.constant(name).any())
+    except NotConstantError:
+      return False
+
+
+def load(caller: str, model_or_path: Any) -> Scope:
+  """Returns the scope of a model's main graph."""
+  model = model_or_path
+  if isinstance(model, str | os.PathLike):
+    try:
+      model = onnx.load(model)
+    except message.DecodeError as error:
+      raise ValueError(
+        f"{caller}: {str(model)!r} is not a whole ONNX model: {error}"
+      ) from None
+  if not isinstance(model, onnx.ModelProto):
+    raise TypeError(
+      f"{caller}: model_or_path is a {type(model).__name__}, but must be an "
+      "onnx.ModelProto or a path."
+    )
+  if model.functions:
+    model = inliner.inline_local_functions(model)
+  return Scope(model.graph, {o.domain: o.version for o in model.opset_import})
+
+
+def attributes(node: Any) -> dict[str, Any]:
+  return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
