@@ -1,0 +1,109 @@
+"""What the layers of every library share."""
+
+from collections.abc import Sequence
+import dataclasses
+import math
+import numbers
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..rnn import api
+from ..rnn import params as params_lib
+from ..rnn.params import Params
+
+# The cells that each kind of layer can have. The first is its default.
+LSTM_CELLS = ("lstm",)
+GRU_CELLS = ("gru", "gru_reset_before")
+RNN_CELLS = ("tanh", "relu")
+
+
+class Sizes(TypedDict, total=False):
+  """The arguments of `rnn.init` that every layer passes on."""
+
+  num_layers: int
+  bidirectional: bool
+  reverse: bool
+  proj_size: int | None
+  bias: bool
+
+
+class Options(TypedDict, total=False):
+  """The arguments of `rnn.apply` that every layer passes on."""
+
+  lengths: Any
+  mask: Any
+  reset: Any
+  time_major: bool
+  precision: jax.lax.PrecisionLike
+  implementation: str | None
+
+
+def choose_cell(layer: Any, cells: Sequence[str], cell: str | None) -> str:
+  if cell is not None and cell not in cells:
+    raise ValueError(
+      f"{type(layer).__name__}: cell={cell!r} is not one of {list(cells)}."
+    )
+  return cell or cells[0]
+
+
+def checked_rate(layer: Any, dropout: Any) -> float:
+  if not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) <= 1:
+    raise ValueError(
+      f"{type(layer).__name__}: dropout={dropout!r} must be a Python number "
+      "within 0..1."
+    )
+  return float(dropout)
+
+
+def weight_dtype(*choices: Any) -> Any:
+  """Returns the first dtype that is given, or else float32."""
+  return next((dtype for dtype in choices if dtype is not None), jnp.float32)
+
+
+def arguments_of(cls: type, params: Params) -> dict[str, Any]:
+  """Returns the constructor's arguments for a layer shaped like `params`."""
+  sizes = params_lib.check_params(f"{cls.__name__}.from_params", params)
+  return dataclasses.asdict(sizes) | {"reverse": params.reverse}
+
+
+def _reshaped(name: str, value: Any, old: Any, new: Any) -> Any:
+  if value is None:
+    return None
+  if not isinstance(value, jax.Array | np.ndarray):
+    value = jnp.asarray(value)
+  if value.shape != tuple(old):
+    raise ValueError(
+      f"rnn.apply: {name} has shape {value.shape}, but x needs {tuple(old)}."
+    )
+  return value.reshape(new)
+
+
+def apply(
+  params: Params, x: Any, state: Any, **options: Any
+) -> tuple[Any, Any]:
+  """`rnn.apply` with any number of batch axes, or none."""
+  shape = np.shape(x)
+  if len(shape) in (0, 1, 3):  # The first two are refused there.
+    return api.apply(params, x, state, **options)
+  time_major = options.get("time_major", False)
+  batch = shape[1:-1] if time_major else shape[:-2]
+  rows = math.prod(batch)
+  grid = (shape[0], rows) if time_major else (rows, shape[-2])
+  for name, old, new in (
+    ("lengths", batch, (rows,)),
+    ("mask", shape[:-1], grid),
+    ("reset", shape[:-1], grid),
+  ):
+    options[name] = _reshaped(name, options.get(name), old, new)
+
+  def flat_state(part: Any) -> Any:
+    count, size = np.shape(part)[:1], np.shape(part)[-1:]
+    return _reshaped("state", part, count + batch + size, (*count, rows, *size))
+
+  x = _reshaped("x", x, shape, (*grid, shape[-1]))
+  y, state = api.apply(params, x, jax.tree.map(flat_state, state), **options)
+  state = jax.tree.map(lambda s: s.reshape(len(s), *batch, s.shape[-1]), state)
+  return y.reshape(*shape[:-1], y.shape[-1]), state

@@ -1,0 +1,153 @@
+"""The layers for Flax Linen."""
+
+import dataclasses
+from typing import Any, ClassVar, Self, Unpack
+
+from flax import linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..rnn import params as params_lib
+from ..rnn.params import Params
+from . import common
+
+
+class _Layer(nn.Module):
+  """A recurrent network, whose params are `{"weights": {name: array}}`.
+
+  Its attributes are the arguments of `rnn.init`, and these.
+
+  Attributes:
+    input_size: By default, that of the first input.
+    dropout: The rate of dropout between layers.
+    deterministic: Turns dropout off. With dropout, give it here or in the call.
+    dtype: The dtype that the input is cast to, which the output then has.
+    param_dtype: That of the weights: by default `dtype`, or else float32.
+  """
+
+  _cells: ClassVar[tuple[str, ...]]
+
+  hidden_size: int
+  _: dataclasses.KW_ONLY
+  input_size: int | None = None
+  cell: str | None = None
+  num_layers: int = 1
+  bidirectional: bool = False
+  reverse: bool = False
+  proj_size: int | None = None
+  bias: bool = True
+  dropout: float = 0.0
+  deterministic: bool | None = None
+  dtype: Any = None
+  param_dtype: Any = None
+
+  def __post_init__(self) -> None:
+    if isinstance(self.parent, int):  # Linen's next positional argument.
+      raise TypeError(
+        f"{type(self).__name__}: got the sizes {self.hidden_size} and "
+        f"{self.parent}, but only hidden_size is positional in Linen. "
+        "input_size is taken from the input, or by keyword."
+      )
+    self.cell = common.choose_cell(self, self._cells, self.cell)
+    common.checked_rate(self, self.dropout)
+    super().__post_init__()
+
+  @classmethod
+  def from_params(
+    cls, params: Params, **settings: Any
+  ) -> tuple[Self, dict[str, Any]]:
+    """Returns a layer with settings such as `dropout`, and its variables."""
+    layer = cls(**common.arguments_of(cls, params), **settings)
+    return layer, {"params": {"weights": dict(params.weights)}}
+
+  @property
+  def params(self) -> Params:
+    """A bound layer's weights, as `rnn.apply` and `rnn.to_torch` take them."""
+    weights = nn.unbox(self.variables["params"]["weights"])
+    return Params(dict(weights), str(self.cell), self.reverse)
+
+  @nn.nowrap
+  def _draw(self, key: jax.Array, features: int) -> dict[str, jax.Array]:
+    return params_lib.init(
+      key,
+      str(self.cell),
+      features if self.input_size is None else self.input_size,
+      self.hidden_size,
+      num_layers=self.num_layers,
+      bidirectional=self.bidirectional,
+      reverse=self.reverse,
+      proj_size=self.proj_size,
+      bias=self.bias,
+      dtype=common.weight_dtype(self.param_dtype, self.dtype),
+    ).weights
+
+  @nn.nowrap
+  def _declare(self, features: int) -> None:
+    """Draws the weights, or checks that those given are this layer's."""
+    if not self.has_variable("params", "weights"):
+      self.param("weights", self._draw, features)
+      return
+    # Linen's own check goes by position, so it would miss an absent layer.
+    found = params_lib.check_params(type(self).__name__, self.params)
+    for name, value in dataclasses.asdict(found).items():
+      wanted = getattr(self, name)
+      if wanted != value and (name, wanted) != ("input_size", None):
+        raise ValueError(
+          f"{type(self).__name__}: the params have {name}={value}, but the "
+          f"layer has {name}={wanted}."
+        )
+
+  @nn.compact
+  def __call__(
+    self,
+    x: jax.typing.ArrayLike,
+    state: Any = None,
+    *,
+    dropout: float | None = None,
+    deterministic: bool | None = None,
+    key: jax.Array | None = None,
+    **options: Unpack[common.Options],
+  ) -> tuple[jax.Array, Any]:
+    """Returns `(y, state)`, as `rnn.apply` does.
+
+    Args:
+      x: `[*batch, T, I]`, with any number of batch axes.
+      state: `(h, c)` or `h`, each `[layers * D, *batch, H]`. None means zeros.
+      dropout: Replaces the layer's rate.
+      deterministic: Turns dropout off.
+      key: A key for dropout, in place of the "dropout" stream.
+      **options: `lengths`, `mask` and the other arguments of `rnn.apply`.
+    """
+    self._declare((np.shape(x) or (1,))[-1])
+    rate = self.dropout if dropout is None else dropout
+    modes = (self.deterministic, deterministic)
+    # A key with no mode asks for dropout, as it does in rnn.apply.
+    if rate and (key is None or modes != (None, None)):
+      if nn.merge_param("deterministic", *modes):
+        rate = 0.0
+      elif key is None:
+        key = self.make_rng("dropout")
+    x = x if self.dtype is None else jnp.asarray(x, self.dtype)
+    return common.apply(self.params, x, state, dropout=rate, key=key, **options)
+
+
+class LSTM(_Layer):
+  """An LSTM. Its state is `(h, c)`.
+
+  >>> y, (h, c) = LSTM(128, num_layers=2)(x)  # In a compact method.
+  """
+
+  _cells = common.LSTM_CELLS
+
+
+class GRU(_Layer):
+  """A GRU, with `cell="gru"` (the default) or `"gru_reset_before"`."""
+
+  _cells = common.GRU_CELLS
+
+
+class RNN(_Layer):
+  """An Elman network, with `cell="tanh"` (the default) or `"relu"`."""
+
+  _cells = common.RNN_CELLS

@@ -1,0 +1,129 @@
+"""What the layers of every library must do."""
+
+import pathlib
+
+from absl.testing import parameterized
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+
+from jax_ext import rnn
+
+FEATURES, UNITS = 3, 4
+
+
+class Contract(metaclass=parameterized.TestGeneratorMetaclass):
+  """Mixed into a TestCase that says how its library does things.
+
+  `make(kind, seed=0, **arguments)` and `from_params(kind, params)` return a
+  callable layer. `split(layer)` returns its trainable arrays, and a function
+  that makes a layer from such arrays.
+  """
+
+  def setUp(self):
+    super().setUp()
+    self.x = self.rng.normal(size=(6, 5, FEATURES)).astype(np.float32)
+
+  @parameterized.parameters("LSTM", "GRU", "RNN")
+  def test_trains_with_optax_and_round_trips_through_orbax(self, kind):
+    weights, join = self.split(self.make(kind))
+    target = np.tanh(self.x.cumsum(1)[..., :1]) / 2
+    loss = lambda weights: ((join(weights)(self.x)[0] - target) ** 2).mean()
+    self.assert_runs_on("cpu", jax.grad(loss), weights)
+    optimizer = optax.adam(0.05)
+
+    @jax.jit
+    def step(weights, moments):
+      value, grads = jax.value_and_grad(loss)(weights)
+      updates, moments = optimizer.update(grads, moments)
+      return value, (optax.apply_updates(weights, updates), moments)
+
+    first, state = step(weights, optimizer.init(weights))
+    for _ in range(20):
+      last, state = step(*state)
+    self.assertLess(last, first / 2)
+
+    path = pathlib.Path(self.create_tempdir()).resolve() / "checkpoint"
+    other, _ = self.split(self.make(kind, seed=1))
+    with ocp.StandardCheckpointer() as checkpointer:
+      checkpointer.save(path, state)
+      checkpointer.wait_until_finished()
+      restored = checkpointer.restore(path, (other, optimizer.init(other)))
+    self.assert_close(step(*restored), step(*state))
+
+  @parameterized.parameters(
+    ("LSTM", "lstm", dict(num_layers=2, bidirectional=True, proj_size=2)),
+    ("GRU", "gru", dict(reverse=True)),
+    ("GRU", "gru_reset_before", dict(cell="gru_reset_before")),
+    ("RNN", "tanh", dict(bias=False)),
+    ("RNN", "relu", dict(cell="relu", dtype=jnp.bfloat16)),
+  )
+  def test_takes_the_arguments_of_init(self, kind, cell, arguments):
+    layer = self.make(kind, **arguments)
+    sizes = dict(input_size=FEATURES, hidden_size=UNITS, cell=cell) | arguments
+    expected = jax.eval_shape(lambda: rnn.init(jax.random.key(0), **sizes))
+    self.assertEqual(jax.eval_shape(lambda: layer.params), expected)
+    self.assert_close(self.from_params(kind, layer.params).params, layer.params)
+
+  def test_takes_the_arguments_of_apply(self):
+    layer = self.make("LSTM", num_layers=2)
+    state = tuple(self.rng.normal(size=(2, 2, 5, UNITS)).astype(np.float32))
+    arguments = dict(
+      lengths=[6, 0, 3, 4, 5],
+      mask=self.rng.random((6, 5)) < 0.8,
+      reset=self.rng.random((6, 5)) < 0.2,
+      dropout=0.5,
+      key=jax.random.key(1),
+      time_major=True,
+      precision="highest",
+    )
+    expected = rnn.apply(layer.params, self.x, state, **arguments)
+    self.assert_close(layer(self.x, state, **arguments), expected)
+    self.assert_runs_on("xla", lambda: layer(self.x, implementation="xla"))
+
+  @parameterized.parameters(False, True)
+  def test_any_number_of_batch_axes(self, time_major):
+    layer = self.make("LSTM", num_layers=2)
+    state = tuple(self.rng.normal(size=(2, 2, 6, UNITS)).astype(np.float32))
+    lengths, mask = np.int32([5, 4, 3, 2, 1, 0]), self.x[..., 0] < 1
+    y, final = rnn.apply(
+      layer.params, self.x, state, lengths=lengths, mask=mask
+    )
+    for pick in (lambda a: a[1], lambda a: a.reshape(2, 3, *a.shape[1:])):
+      axes = np.ndim(pick(lengths))
+      steps = lambda a: np.moveaxis(pick(a), axes, 0 if time_major else axes)  # noqa: B023
+      parts = lambda s: tuple(np.stack([pick(a) for a in part]) for part in s)  # noqa: B023
+      actual = layer(
+        steps(self.x),
+        parts(state),
+        lengths=pick(lengths),
+        mask=steps(mask),
+        time_major=time_major,
+      )
+      self.assert_close(actual, (steps(y), parts(final)), atol=1e-6)
+
+  def test_vmap_over_sequences(self):
+    layer = self.make("GRU")
+    y, h = jax.vmap(lambda x: layer(x), out_axes=(0, 1))(self.x)
+    self.assert_close((y, h), layer(self.x), atol=1e-6)
+
+  def test_bad_arguments(self):
+    with self.assertRaisesRegex(ValueError, "GRU: cell='lstm' is not one of"):
+      self.make("GRU", cell="lstm")
+    with self.assertRaisesRegex(ValueError, "RNN: dropout=1.5"):
+      self.make("RNN", dropout=1.5)
+    with self.assertRaisesRegex(ValueError, "num_layers=0"):
+      self.make("RNN", num_layers=0)
+    layer = self.make("GRU")
+    with self.assertRaisesRegex(ValueError, "LSTM: cell='gru'"):
+      self.from_params("LSTM", layer.params)
+    with self.assertRaisesRegex(ValueError, "x has 2 features"):
+      layer(self.x[..., :2])
+    with self.assertRaisesRegex(ValueError, r"x has shape \(3,\)"):
+      layer(self.x[0, 0])
+    with self.assertRaisesRegex(ValueError, r"mask has shape \(3, 2, 5\)"):
+      layer(self.x.reshape(2, 3, 5, -1), mask=np.ones((3, 2, 5), bool))
+    with self.assertRaisesRegex(ValueError, r"lengths\[0\]=6 is outside"):
+      layer(self.x[0], lengths=6)
