@@ -6,5 +6,6 @@ package(default_visibility = ["//tests:__subpackages__"])
 [py_binary(
     name = file.removesuffix(".py"),
     srcs = [file],
+    data = glob(["denoiser/*.npz"]) if file == "stream_torch.py" else [],
     deps = ["//jax_ext"] + py_deps("jax", "numpy", "optax", "safetensors", "tqdm"),
 ) for file in glob(["*.py"])]

@@ -1,0 +1,10 @@
+load("//tools:defs.bzl", "jax_ext_test")
+
+jax_ext_test(
+    name = "short_examples_test",
+    platforms = ["cpu"],
+    deps = [
+        "//tools/examples:recurrent_policy",
+        "//tools/examples:stream_torch",
+    ],
+)

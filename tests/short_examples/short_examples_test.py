@@ -1,0 +1,57 @@
+"""The short examples in tools/examples."""
+
+import contextlib
+import io
+
+from absl.testing import parameterized
+import jax
+
+from tests import test_util
+from tools.examples import recurrent_policy
+from tools.examples import stream_torch
+
+
+def _figures(main, *args):
+  """Runs an example, and returns its `name: number` lines."""
+  with contextlib.redirect_stdout(io.StringIO()) as output:
+    main(*args)
+  lines = (line.split(": ") for line in output.getvalue().splitlines())
+  return {name: float(value) for name, value in lines}
+
+
+class RecurrentPolicyTest(test_util.TestCase):
+  def test_learns_to_remember(self):
+    first, *_, last = _figures(recurrent_policy.main).values()
+    self.assertLess(first, 0.4)
+    self.assertGreater(last, 0.95)
+
+  def test_replaying_a_rollout_gives_the_logits_that_acted(self):
+    params, world = recurrent_policy.start(jax.random.key(0))
+    params["head"] += self.rng.normal(size=params["head"].shape)
+    collect = jax.jit(recurrent_policy.collect)
+    world, _ = collect(params, world, jax.random.key(1))
+    _, rollout = collect(params, world, jax.random.key(2))
+    self.assertBetween(rollout.first[0].mean(), 0.05, 0.95)
+    arguments = params, rollout.seen, rollout.first, world.memory
+    self.assert_runs_on("cpu", recurrent_policy.policy, *arguments)
+    logits, _ = recurrent_policy.policy(*arguments)
+    self.assert_close(logits, rollout.logits, atol=1e-5)
+
+
+class StreamTorchTest(test_util.TestCase):
+  @parameterized.parameters((1, 1000), (64, 16), (1000, 1))
+  def test_matches_pytorch(self, size, chunks):
+    figures = _figures(stream_torch.main, [f"--chunk={size}"])
+    self.assertEqual(figures["chunks"], chunks)
+    self.assertLess(figures["largest difference from PyTorch"], 1e-5)
+    self.assertLess(figures["noise after"], figures["noise before"] / 2)
+
+  def test_refuses_an_empty_chunk(self):
+    error = self.enter_context(contextlib.redirect_stderr(io.StringIO()))
+    with self.assertRaises(SystemExit):
+      stream_torch.main(["--chunk=0"])
+    self.assertIn("--chunk 0 is outside 1..1000", error.getvalue())
+
+
+if __name__ == "__main__":
+  test_util.main()

@@ -1,0 +1,63 @@
+"""Streams a signal, chunk by chunk, through a model that PyTorch trained.
+
+    tools/bazel run //tools/examples:stream_torch -- --chunk 64
+
+The model is a two-layer GRU and a linear head, from denoiser/train.py.
+"""
+
+import argparse
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ext import rnn
+
+_DATA = pathlib.Path(__file__).with_name("denoiser")
+
+
+def stream(
+  state_dict: Mapping[str, np.ndarray], chunks: Iterable[np.ndarray], size: int
+) -> Iterator[np.ndarray]:
+  """Yields the output for each `[1, at most size, 1]` chunk as it arrives."""
+  gru = rnn.from_torch(state_dict, "gru", prefix="gru.")
+  weight, bias = state_dict["head.weight"], state_dict["head.bias"]
+
+  @jax.jit
+  def step(
+    x: np.ndarray, length: int, h: jax.Array
+  ) -> tuple[jax.Array, jax.Array]:
+    y, h = rnn.apply(gru, x, h, lengths=[length])
+    return y @ weight.T + bias, h
+
+  h = jnp.zeros((2, 1, weight.shape[1]))
+  for chunk in chunks:
+    # Padding short chunks lets one compilation serve them all.
+    length = chunk.shape[1]
+    y, h = step(np.pad(chunk, [(0, 0), (0, size - length), (0, 0)]), length, h)
+    yield np.asarray(y)[:, :length]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+  parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+  parser.add_argument("--chunk", type=int, default=64, help="steps per chunk")
+  size = parser.parse_args(argv).chunk
+  with np.load(_DATA / "model.npz") as file:
+    state_dict = dict(file)
+  with np.load(_DATA / "recording.npz") as file:
+    noisy, clean, pytorch = file["noisy"], file["clean"], file["pytorch"]
+  steps = noisy.shape[1]
+  if not 1 <= size <= steps:
+    parser.error(f"--chunk {size} is outside 1..{steps}.")
+  chunks = np.split(noisy, range(size, steps, size), axis=1)
+  output = np.concatenate(list(stream(state_dict, chunks, size)), axis=1)
+  print(f"chunks: {len(chunks)}")
+  print(f"noise before: {np.std(noisy - clean):.3f}")
+  print(f"noise after: {np.std(output - clean):.3f}")
+  print(f"largest difference from PyTorch: {abs(output - pytorch).max():.1e}")
+
+
+if __name__ == "__main__":
+  main()
