@@ -1,9 +1,31 @@
+# The calls of the native kernels.
 py_library(
-    name = "prims",
+    name = "lowerings",
+    srcs = [
+        "__init__.py",
+        "cpu.py",
+        "window.py",
+    ],
     visibility = ["//jax_ext:__subpackages__"],
+    deps = [
+        "//jax_ext/_src:native",
+        "//jax_ext/_src/lax_utils",
+    ],
 )
 
 py_library(
-    name = "lowerings",
-    visibility = ["//jax_ext:__subpackages__"],
+    name = "prims",
+    srcs = glob(
+        ["*.py"],
+        exclude = [
+            "__init__.py",
+            "cpu.py",
+            "window.py",
+        ],
+    ),
+    visibility = [
+        "//jax_ext:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+    deps = [":lowerings"],
 )

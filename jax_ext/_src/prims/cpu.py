@@ -1,0 +1,101 @@
+"""The "cpu" back end: calls the kernels in jaxlib_ext/cpu/prims."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import native
+from ..lax_utils.kernels import Kernel
+
+
+def _kernel(
+  forward: Callable[..., Any],
+  declines: Callable[..., str | None] = lambda *_, **__: None,
+  **fields: Any,
+) -> Kernel:
+  return Kernel(
+    "cpu",
+    platform="cpu",
+    forward=forward,
+    declines=lambda *a, **k: declines(*a, **k) or native.unavailable("cpu"),
+    **fields,
+  )
+
+
+def _generate(
+  target: str,
+  seeds: jax.Array,
+  positions: Sequence[jax.Array],
+  *operands: jax.Array,
+  shape: tuple[int, ...],
+  dtype: Any,
+  **attributes: Any,
+) -> jax.Array:
+  """Makes the part of an array of `shape` that `positions` span."""
+  part = jax.ShapeDtypeStruct((len(seeds), *map(len, positions)), dtype)
+  if not part.size:
+    return jnp.zeros(part.shape, dtype)
+  # Reading only the first of each iota lets XLA drop the rest.
+  origin = jnp.array([p[0] for p in positions], np.uint32)
+  return jax.ffi.ffi_call(target, part)(
+    seeds, origin, *operands, shape=np.array(shape, np.int64), **attributes
+  )
+
+
+def _random(seeds: jax.Array, *positions: Any, mode: str, **params: Any) -> Any:
+  return _generate(
+    "jax_ext_random", seeds, positions, normal=mode == "randn", **params
+  )
+
+
+def _randint(
+  seeds: jax.Array, low: Any, span: Any, *positions: Any, **params: Any
+) -> jax.Array:
+  return _generate("jax_ext_randint", seeds, positions, low, span, **params)
+
+
+def _randint_declines(seeds: Any, low: Any, *_: Any, **__: Any) -> str | None:
+  return "low or high is not a scalar" if low.ndim else None
+
+
+RANDOM = _kernel(_random)
+RANDINT = _kernel(_randint, _randint_declines)
+
+
+def softmax_axes(rank: int, axis: int) -> str:
+  """Returns the sharding term of an array that is reduced along `axis`."""
+  return " ".join("_" if i == axis else f"a{i}" for i in range(rank))
+
+
+def _softmax_save(x: jax.Array, *, axis: int) -> tuple[Any, Any]:
+  """Also returns the maximum and the sum before rounding to x's dtype."""
+  statistic = jax.ShapeDtypeStruct(
+    (*x.shape[:axis], 1, *x.shape[axis + 1 :]),
+    jnp.promote_types(x.dtype, np.float32),
+  )
+  wide = jax.ffi.ffi_call("jax_ext_online_softmax", [statistic] * 2)(
+    x, axis=np.int64(axis)
+  )
+  return tuple(s.astype(x.dtype) for s in wide), tuple(wide)
+
+
+def _softmax_backward(
+  statistics: Any, operands: Any, cotangents: Any, _: Any, *, axis: int
+) -> tuple[jax.Array]:
+  (x,), (maximum, total) = operands, statistics
+  d_maximum, d_total = (c.astype(total.dtype) for c in cotangents)
+  dx = jax.ffi.ffi_call(
+    "jax_ext_online_softmax_backward", jax.ShapeDtypeStruct(x.shape, x.dtype)
+  )(x, maximum, d_maximum - total * d_total, d_total, axis=np.int64(axis))
+  return (dx,)
+
+
+SOFTMAX = _kernel(
+  lambda x, axis: _softmax_save(x, axis=axis)[0],
+  save=_softmax_save,
+  backward=_softmax_backward,
+  residual_sharding=lambda x, axis: ", ".join([softmax_axes(x.ndim, axis)] * 2),
+)
