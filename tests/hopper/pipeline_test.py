@@ -76,6 +76,8 @@ class PipelineTest(test_util.TestCase):
 
     self.races = gpu_callbacks.get_races
     params = plgpu.InterpretGPUParams(detect_races=True)
+    if hasattr(params, "on_race"):  # Raising would break every later callback.
+      params = dataclasses.replace(params, on_race="warn")
     self.enter_context(plgpu.force_gpu_interpret_mode(params))
     self.patch(tensor_cores, "TensorCores", _LateTensorCores)
 
@@ -85,7 +87,9 @@ class PipelineTest(test_util.TestCase):
   def use_plan(self, **fields):
     """Makes a small problem wrap around the ring and take several tiles."""
     choose = plan_lib.choose
-    replaced = lambda **problem: dataclasses.replace(choose(**problem), **fields)
+    replaced = lambda **problem: dataclasses.replace(
+      choose(**problem), **fields
+    )
     self.patch(plan_lib, "choose", replaced)
 
   def run_kernel(self, function, *args, activation=None, out_dtype=F32):
@@ -132,7 +136,9 @@ class PipelineTest(test_util.TestCase):
 
   def test_planted_missing_wait_is_caught(self):
     wait = _LateTensorCores.wait
-    self.patch(_LateTensorCores, "wait", lambda x, state, pending: wait(x, state, 1))
+    self.patch(
+      _LateTensorCores, "wait", lambda x, state, pending: wait(x, state, 1)
+    )
     self.use_plan(tile_n=64, stages=2, multiprocessors=1)
     a, b = (problems.integers(self.rng, (128, 128), BF16) for _ in "ab")
     with self.assertRaisesRegex(AssertionError, "Mismatched elements"):

@@ -191,7 +191,11 @@ _SHARED_TYPES = [
   *[(a, b, acc) for a, b in _FP8 for acc in ("f32", "f16")],
   ("s8", "s8", "s32"),
 ]
-_UNSIGNED_TYPES = [("u8", "u8", "s32"), ("u8", "s8", "s32"), ("s8", "u8", "s32")]
+_UNSIGNED_TYPES = [
+  ("u8", "u8", "s32"),
+  ("u8", "s8", "s32"),
+  ("s8", "u8", "s32"),
+]
 
 
 def _legal(case):

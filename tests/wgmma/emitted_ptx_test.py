@@ -57,7 +57,9 @@ class EmittedPtxTest(h100.TestCase):
 
   @_named(_IN_JAX)
   def test_same_instructions_as_jax(self, case):
-    ours, theirs = (_run(_compiled(case, x).ptx, case)[2] for x in (wgmma, mgpu))
+    ours, theirs = (
+      _run(_compiled(case, x).ptx, case)[2] for x in (wgmma, mgpu)
+    )
     self.assertLen(ours, case.m // 64 * case.k_tiles * case.swizzle // 32)
     self.assertEqual(ours, theirs)
 

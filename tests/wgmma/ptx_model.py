@@ -1,8 +1,8 @@
 """Runs a branch-free PTX kernel of one warpgroup, in NumPy.
 
 Threads move in lockstep. Besides the values, it tracks wgmma's two rules of
-order: fence registers before an instruction reads them, and wait before anything
-else reads its results. Unknown instructions are errors.
+order: fence registers before an instruction reads them, and wait before
+anything else reads its results. Unknown instructions are errors.
 """
 
 import re
@@ -124,7 +124,7 @@ class _Warpgroup:
         self.write(name, data.view(f"u{size}")[:, 0])
 
   def store_matrices(self, pointer, vector):
-    """Lane 8i + r has the address of row r of matrix i; four lanes, its data."""
+    """Lane 8i + r addresses row r of matrix i; four lanes hold its data."""
     for i, name in enumerate(_names(vector)):
       rows = self.address(pointer)[_WARP_STARTS + 8 * i + _LANES // 4]
       self.store("shared", rows + _LANES % 4 * 4, name, 4)
@@ -134,7 +134,9 @@ class _Warpgroup:
     targets, sources = _names(target), _names(source)
     step = _bits(opcode) // len(sources)
     mask = np.uint64(2**step - 1)
-    whole = sum((self.value(x) & mask) << i * step for i, x in enumerate(sources))
+    whole = sum(
+      (self.value(x) & mask) << i * step for i, x in enumerate(sources)
+    )
     step = _bits(opcode) // len(targets)
     state = self.states.get(sources[0], "unfenced")
     for i, name in enumerate(targets):

@@ -61,7 +61,9 @@ def resolve(activation: Any) -> Activation | None:
   used = {eqn.primitive.name for eqn in _equations(closed.jaxpr)}
   if others := sorted(used - _ELEMENTWISE):
     problem = f"uses {', '.join(others)}"
-  elif any(isinstance(x, jax.core.Tracer) or jnp.ndim(x) for x in closed.consts):
+  elif any(
+    isinstance(x, jax.core.Tracer) or jnp.ndim(x) for x in closed.consts
+  ):
     problem = "closes over an array"
   elif getattr(result, "shape", None) != _PROBE.shape:
     problem = f"turns shape {_PROBE.shape} into {result}"
@@ -69,7 +71,7 @@ def resolve(activation: Any) -> Activation | None:
     return activation
   raise ValueError(
     f"hopper.matmul: activation={activation!r} {problem}, but it must be an "
-    "elementwise function of its argument alone. Apply it to the result instead."
+    "elementwise function of its argument alone. Apply it to the result."
   )
 
 

@@ -50,7 +50,9 @@ def _declines(
 def multiprocessors() -> int:
   """Returns how many blocks run at once. Only speed depends on it."""
   device = backend.get_default_device()
-  return _H100_MULTIPROCESSORS if _declines_device(device) else device.core_count
+  return (
+    _H100_MULTIPROCESSORS if _declines_device(device) else device.core_count
+  )
 
 
 def _pad_rows(x: jax.Array, multiple: int) -> jax.Array:
@@ -102,7 +104,9 @@ def _product(
     bias = _pad_rows(bias, plan.tile_n)
 
   def epilogue(activation: Activation | None, x: Any, bias: Any) -> jax.Array:
-    x = x.astype(dtype) if bias is None else x.astype(dtype) + bias.astype(dtype)
+    x = (
+      x.astype(dtype) if bias is None else x.astype(dtype) + bias.astype(dtype)
+    )
     return activations.apply_in_kernel(activation, x) if activation else x
 
   epilogues = [functools.partial(epilogue, function) for function in outputs]
@@ -158,7 +162,9 @@ def _backward(
   if wanted[0]:
     (gradients[0],) = _product(rounded, b.astype(half), a.dtype, b_along_k=True)
   if wanted[1]:
-    (gradients[1],) = _product(a.astype(half), rounded, b.dtype, a_along_k=False)
+    (gradients[1],) = _product(
+      a.astype(half), rounded, b.dtype, a_along_k=False
+    )
   if wanted[2]:
     gradients[2] = delta.sum(0).astype(bias.dtype)
   return gradients

@@ -1,6 +1,6 @@
 """The persistent, warp-specialised matmul kernel.
 
-Each block stays resident and takes tile after tile of the output. One warpgroup,
+Each block stays resident and takes one output tile after another. A warpgroup,
 the producer, fills a ring of shared-memory slots with the copy engine. Two
 consumers multiply what is in them, 64 rows each, then apply the epilogue and
 copy it out. Per slot, barrier `full` passes from the producer to the consumers
@@ -19,7 +19,6 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-import jax.numpy as jnp
 import numpy as np
 
 from . import tensor_cores
@@ -199,7 +198,7 @@ def _scratch(plan: Plan, out_dtype: np.dtype) -> dict[str, Any]:
     return plgpu.SMEM(shape, dtype, transforms=tensor_cores.SWIZZLED)
 
   b_count = plan.tile_n // BOX_ROWS
-  releases = {"num_arrivals": CONSUMERS, "num_barriers": plan.stages}
+  releases: Any = {"num_arrivals": CONSUMERS, "num_barriers": plan.stages}
   return {
     "a_boxes": boxes(plan.stages, CONSUMERS, plan.a_dtype),
     "b_boxes": boxes(plan.stages, b_count, plan.b_dtype),
@@ -244,7 +243,8 @@ def launch(
     cluster = {"cluster": (plan.cluster,), "cluster_names": ("block",)}
   return plgpu.kernel(
     hopper_matmul,
-    out_type=[jax.ShapeDtypeStruct((plan.m, plan.n), out_dtype)] * len(epilogues),
+    out_type=[jax.ShapeDtypeStruct((plan.m, plan.n), out_dtype)]
+    * len(epilogues),
     scratch_types=_scratch(plan, out_dtype),
     grid=(plan.clusters,),
     grid_names=("cluster",),

@@ -13,7 +13,11 @@ from . import reference
 
 _SAME_TYPE = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 # The types that may be multiplied with each other.
-_FAMILIES = (*((np.dtype(t),) for t in _SAME_TYPE), reference.FP8, reference.INT8)
+_FAMILIES = (
+  *((np.dtype(t),) for t in _SAME_TYPE),
+  reference.FP8,
+  reference.INT8,
+)
 
 
 def _sharding(a: Any, b: Any, bias: Any, **params: Any) -> str:
@@ -22,7 +26,10 @@ def _sharding(a: Any, b: Any, bias: Any, **params: Any) -> str:
 
 
 _matmul = make_prim.make_prim(
-  "hopper.matmul", reference.matmul, kernels=[backend.KERNEL], sharding=_sharding
+  "hopper.matmul",
+  reference.matmul,
+  kernels=[backend.KERNEL],
+  sharding=_sharding,
 )
 
 
@@ -69,7 +76,9 @@ def _out_dtype(
       return np.dtype(jnp.int32 if exact else jnp.float32)
     return np.dtype(jnp.bfloat16) if a.dtype in reference.FP8 else a.dtype
   dtype = jax.dtypes.canonicalize_dtype(requested)
-  if not (jnp.issubdtype(dtype, jnp.floating) or (exact and dtype == jnp.int32)):
+  if not (
+    jnp.issubdtype(dtype, jnp.floating) or (exact and dtype == jnp.int32)
+  ):
     raise TypeError(
       f"hopper.matmul: out_dtype={dtype} must be a float type, or int32 for "
       "integer a, b and bias with no activation."

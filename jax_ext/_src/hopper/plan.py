@@ -59,7 +59,9 @@ class Plan:
 
   @property
   def sum_dtype(self) -> Any:
-    return jnp.int32 if jnp.issubdtype(self.a_dtype, jnp.integer) else jnp.float32
+    return (
+      jnp.int32 if jnp.issubdtype(self.a_dtype, jnp.integer) else jnp.float32
+    )
 
   @property
   def promotes(self) -> bool:
@@ -115,7 +117,7 @@ def choose(**problem: Any) -> Plan:
     for tile_n in (256, 128, 64)
     for cluster in (2, 1)
   ]
-  # Promoting needs two accumulators, and a thread has registers for 256 columns.
+  # Promoting needs two accumulators, and there is room for 256 columns.
   plans = [p for p in plans if not (p.promotes and p.tile_n > 128)]
   plans = [p for p in plans if p.cluster == 1 or p.m > TILE_M]
 

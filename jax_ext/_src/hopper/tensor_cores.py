@@ -15,7 +15,7 @@ from .plan import BOX_BYTES
 from .plan import BOX_ROWS
 from .plan import Plan
 
-SWIZZLED = (plgpu.SwizzleTransform(BOX_BYTES),)
+SWIZZLED = (plgpu.SwizzleTransform(BOX_BYTES),)  # type: ignore[abstract]
 
 
 def _as_tiles(boxes: Any, along_k: bool) -> Any:

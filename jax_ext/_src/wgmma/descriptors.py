@@ -14,6 +14,7 @@ Addresses and offsets count units of 16 bytes.
 
 from collections.abc import Sequence
 import dataclasses
+import itertools
 
 from . import isa
 
@@ -154,7 +155,7 @@ class SharedMatrix:
     tall = axis.tile_size > _ATOM_ROWS
     stride = _ATOM_ROWS * self.swizzle if tall else axis.tile_stride
     atoms = [axis.offset(row) for row in rows[::_ATOM_ROWS]]
-    if any(b - a != stride for a, b in zip(atoms, atoms[1:])):
+    if any(b - a != stride for a, b in itertools.pairwise(atoms)):
       raise ValueError(
         f"wgmma: one instruction reads {len(rows)} rows of {self.name}, from "
         f"tiles of {axis.tile_size} rows that are not adjacent in memory. Use "

@@ -22,7 +22,7 @@ Flag = bool | ir.Value | mgpu.FragmentedArray
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-  """An operand: `arguments(rows or columns, k)` is what an instruction takes."""
+  """An operand: `arguments(rows or columns, k)` goes in an instruction."""
 
   mn: int
   k: int

@@ -39,7 +39,7 @@ def rebuild(
   like: mgpu.FragmentedArray, values: np.ndarray
 ) -> mgpu.FragmentedArray:
   """Undoes `tiles`."""
-  return jax.tree.structure(like).unflatten(list(values.flat))
+  return jax.tree.unflatten(jax.tree.structure(like), list(values.flat))
 
 
 def to_word(register: ir.Value, word: ir.Type) -> ir.Value:

@@ -1,0 +1,18 @@
+load("//tools:defs.bzl", "jax_ext_test")
+load("//tools:hooks.bzl", "py_deps")
+
+py_library(
+    name = "problems",
+    testonly = True,
+    srcs = [
+        "__init__.py",
+        "problems.py",
+    ],
+    deps = ["//jax_ext:hopper"] + py_deps("jax", "numpy"),
+)
+
+jax_ext_test(
+    name = "pipeline_test",
+    platforms = ["cpu"],
+    deps = [":problems"],
+)
