@@ -1,16 +1,21 @@
 load("//tools:defs.bzl", "jax_ext_test")
 load("//tools:hooks.bzl", "py_deps")
 
-jax_ext_test(
-    name = "layers_test",
+py_library(
+    name = "layer_contract",
+    testonly = True,
     srcs = [
         "__init__.py",
         "layer_contract.py",
-        "layers_test.py",
     ],
-    platforms = ["cpu"],
     deps = [
         "//jax_ext:layers",
         "//jax_ext:rnn",
     ] + py_deps("equinox", "flax", "optax", "orbax"),
+)
+
+jax_ext_test(
+    name = "layers_test",
+    platforms = ["cpu"],
+    deps = [":layer_contract"],
 )
