@@ -1,4 +1,5 @@
 load("//tools:defs.bzl", "jax_ext_test")
+load("//tools:hooks.bzl", "py_deps")
 
 py_library(
     name = "contract",
@@ -20,3 +21,20 @@ jax_ext_test(
     name = "contract_test",
     deps = [":contract"],
 )
+
+jax_ext_test(
+    name = "api_test",
+    deps = [":contract"] + py_deps("optax"),
+)
+
+[jax_ext_test(
+    name = name,
+    platforms = ["cpu"],
+    deps = [":contract"] + deps,
+) for name, deps in {
+    "char_lm_test": ["//tools/examples:char_lm"],
+    "cpu_test": [],
+    "distributed_test": ["//tools/examples:data_parallel"],
+    "sharding_test": [],
+    "transform_test": [],
+}.items()]

@@ -28,17 +28,12 @@ TOLERANCES = {
 }
 
 
-class Contract(test_util.TestCase):
-  """The suite. It is abstract until `implementation` is set."""
+class Checks(test_util.TestCase):
+  """Compares the back end that a subclass names with the oracle."""
 
   implementation = None
   # Whether a call that the back end declines is a skip, and not a failure.
   may_decline = False
-
-  def setUp(self):
-    super().setUp()
-    if self.implementation is None:
-      self.skipTest("abstract")
 
   def tolerance(self, case, dtype):
     """Returns the error allowed in a result of `dtype`."""
@@ -111,6 +106,11 @@ class Contract(test_util.TestCase):
         self.tolerance(case, gradient.dtype) * size,
         f"gradient of {jax.tree_util.keystr(path)} in {case}",
       )
+
+  
+
+class Contract(Checks):
+  """The suite."""
 
   @parameterized.parameters(*cases.CELLS)
   def test_stacked_bidirectional_with_lengths(self, cell):

@@ -118,6 +118,14 @@ def _flags(name: str, flags: Any, x: jax.Array, axes: str) -> jax.Array | None:
   return jnp.asarray(flags).astype(bool)
 
 
+def _is_key(key: Any) -> bool:
+  if not hasattr(key, "dtype"):
+    return False
+  if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+    return key.ndim == 0
+  return key.dtype == np.uint32 and key.ndim == 1  # From jax.random.PRNGKey.
+
+
 def _rate(dropout: Any, key: Any) -> float:
   if not isinstance(dropout, numbers.Real):
     raise TypeError(
@@ -128,6 +136,10 @@ def _rate(dropout: Any, key: Any) -> float:
     raise ValueError(f"rnn.apply: dropout={dropout} is outside 0..1.")
   if dropout and key is None:
     raise ValueError(f"rnn.apply: dropout={dropout} needs a key, but key=None.")
+  if dropout and not _is_key(key):
+    raise TypeError(
+      f"rnn.apply: key={key!r} is not one random key, as jax.random.key makes."
+    )
   return float(dropout)
 
 

@@ -1,0 +1,167 @@
+"""Tests what is particular to the "cpu" back end."""
+
+import concurrent.futures
+import dataclasses
+
+from absl.testing import parameterized
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ext
+from jax_ext import rnn
+from jax_ext._src import native
+from tests import test_util
+from tests.rnn import cases
+from tests.rnn import contract
+from tests.rnn.cases import Case
+
+
+def _train(params, x, state=None, **options):
+  def loss(*args):
+    y, final = rnn.apply(*args, implementation="cpu", **options)
+    return sum((a.astype("f") ** 2).sum() for a in jax.tree.leaves((y, final)))
+
+  return jax.value_and_grad(loss, (0, 1))(params, x, state)
+
+
+class CpuTest(contract.Checks):
+  implementation = "cpu"
+
+  def test_is_the_default(self):
+    args, _ = Case().arguments(self.rng)
+    (op,) = jax_ext.explain(rnn.apply, *args).ops
+    self.assertEqual((op.name, op.implementation), ("rnn", "cpu"))
+
+  @parameterized.parameters(range(10, 20))
+  def test_random_case_on_each_instruction_set(self, seed):
+    case = cases.random_case(seed)
+    if seed % 3 == 0:
+      case = dataclasses.replace(case, dtype=("float16", "bfloat16")[seed % 2])
+    for name in test_util.instruction_sets():
+      with self.subTest(name), test_util.instruction_set(name):
+        self.check(case)
+
+  @parameterized.parameters(
+    # Shares of the batch; several chunks; several groups of rows.
+    Case("lstm", 20, 40, 9, 40, num_layers=2, lengths=True, reset=True),
+    Case("gru", 600, 3, 5, 20, bidirectional=True, mask=True),
+    # Steps split by units, and depth split into blocks.
+    Case("gru_reset_before", 7, 6, 270, 300, reset=True),
+    Case("lstm", 2, 3, 8, 330, proj_size=260, dtype="float64"),
+    # Weights that are not packed beforehand.
+    Case("lstm", 50, 1, 300, 270, dtype="bfloat16"),
+  )
+  def test_sizes_that_change_the_plan(self, case):
+    self.check(case)
+
+  def test_gradients_that_are_not_wanted_are_left_out(self):
+    case = Case(num_layers=2, bidirectional=True)
+    args, _ = case.arguments(self.rng)
+    loss = lambda *args: self.apply(*args)[0].sum()
+    everything = jax.grad(loss, (0, 1, 2))(*args)
+    for i, expected in enumerate(everything):
+      self.assert_close(jax.grad(loss, i)(*args), expected)
+
+  def test_concurrent_calls_give_the_same_bits(self):
+    case = Case("lstm", 24, 30, 16, 48, num_layers=2, lengths=True)
+    args, options = case.arguments(self.rng)
+    jitted = jax.jit(lambda *args: _train(*args, **options))
+    run = lambda _: jax.block_until_ready(jitted(*args))
+    first = run(0)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+      for result in pool.map(run, range(16)):
+        self.assert_close(result, first)
+
+  def test_chunks_give_the_same_bits_as_the_whole(self):
+    (params, x, state), _ = Case("gru", 4, 50, 20, 36).arguments(self.rng)
+    whole, final = self.apply(params, x, state)
+    for t in range(50):
+      y, state = self.apply(params, x[:, t : t + 1], state)
+      self.assert_close(y, whole[:, t : t + 1])
+    self.assert_close(state, final)
+
+  def test_inference_memory_does_not_grow_with_length(self):
+    def temporary_bytes(steps):
+      args, _ = Case(batch=8, steps=steps, num_layers=3).arguments(self.rng)
+      compiled = jax.jit(self.apply).lower(*args).compile()
+      take_peak = native.module("cpu").take_peak_scratch_bytes
+      take_peak()
+      jax.block_until_ready(compiled(*args))
+      return compiled.memory_analysis().temp_size_in_bytes + take_peak()
+
+    self.assertEqual(temporary_bytes(10_000), temporary_bytes(1000))
+
+  def test_program_does_not_grow_with_length(self):
+    def lines(steps):
+      args, _ = Case(steps=steps).arguments(self.rng)
+      return jax.jit(_train).lower(*args).as_text().count("\n")
+
+    self.assertEqual(lines(1000), lines(10))
+
+  @parameterized.parameters(jnp.float16, jnp.bfloat16)
+  def test_half_results_round_to_nearest_even(self, dtype):
+    # Every half value and the points halfway between, times a float32 weight.
+    x = np.arange(2**15, dtype=np.uint16).view(dtype).reshape(-1, 1, 1)
+    steps = jnp.finfo(dtype).eps.astype(np.float32) * np.float32([0, 0.5, 0.75])
+    scales = np.float32([*(1 + steps), 0.3, 0.5, 2, 1.5, 1, 1])
+    weights = {"weight_ih_l0": scales[:, None], "weight_hh_l0": np.zeros((9, 9), "f")}
+    with np.errstate(all="ignore"):
+      exact = x.astype(np.float32) * scales
+      # XLA flushes float32's denormals, which bfloat16 shares.
+      normal = ~(np.minimum(exact, x.astype(np.float32)) < 2.0**-126)
+      expected = exact.astype(dtype)
+    for name in test_util.instruction_sets():
+      with self.subTest(name), test_util.instruction_set(name):
+        y = np.asarray(self.apply(rnn.Params(weights, "relu"), x)[0])
+        self.assert_close(y[normal], expected[normal])
+
+
+class HandlerTest(test_util.TestCase):
+  """Calls the handler directly, as the Python checks never would."""
+
+  def call(self, operands=(), results=(), **options):
+    f32 = lambda *shape: np.zeros(shape, np.float32)
+    buffers = {"x": f32(2, 3, 4), "h": f32(1, 2, 5)}
+    buffers |= {"ih": f32(5, 4), "hh": f32(5, 5)} | dict(operands)
+    shapes = {"y": (2, 3, 5), "h": (1, 2, 5)} | dict(results)
+    flags = "bidirectional reverse time_major has_bias has_projection"
+    flags += " has_lengths has_mask has_reset has_keep"
+    defaults = dict.fromkeys(flags.split(), False)
+    defaults |= {"cell": np.int32(3), "layers": 1, "keep_scale": 1.0}
+    native.module("cpu")
+    types = [jax.ShapeDtypeStruct(s, "f") for s in shapes.values() if s]
+    return jax.block_until_ready(
+      jax.ffi.ffi_call("jax_ext_rnn_forward", types)(
+        *jax.tree.leaves(list(buffers.values())), options=defaults | options
+      )
+    )
+
+  def test_a_sound_call_runs(self):
+    self.assert_close(self.call()[0], np.zeros((2, 3, 5)))
+
+  @parameterized.parameters(
+    ({"cell": np.int32(5)}, "cell=5 is unknown"),
+    ({"cell": np.int32(1)}, r"h is .*, but must be .*\[1,2,1\]"),
+    ({"layers": 2**40}, "no network has"),
+    ({"has_projection": True}, "no network has"),
+    ({"has_bias": True}, "bias_ih"),
+    ({"has_lengths": True}, "lengths is"),
+    ({"time_major": True}, "h is"),
+    ({"operands": {"x": np.zeros((2, 3), "f")}}, "must have ranks"),
+    ({"operands": {"x": np.zeros((2, 3, 4), "i")}}, "cannot compute"),
+    ({"operands": {"hh": np.zeros((5, 4), "f")}}, "weight_hh is"),
+    ({"operands": {"hh": None}, "results": {"y": (5, 5)}}, "number of operands"),
+    ({"operands": {"more": np.zeros(1, "f")}}, "number of operands"),
+    ({"results": {"y": (2, 2, 5)}}, r"y is .*\[2,2,5\]"),
+    ({"results": {"h": None}}, "the final h is missing"),
+    ({"results": {"saved": (1, 3, 2, 4)}}, "the saved records is"),
+  )
+  def test_refuses(self, changes, message):
+    # An eager call's error is a ValueError on some paths of JAX.
+    with self.assertRaisesRegex((jax.errors.JaxRuntimeError, ValueError), message):
+      self.call(**changes)
+
+
+if __name__ == "__main__":
+  test_util.main()
