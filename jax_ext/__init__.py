@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-import types
+from typing import Any
 
 from ._src.explain import explain
 
@@ -10,7 +10,9 @@ __version__ = "0.1.0"
 __all__ = ["explain"]
 
 
-def __getattr__(name: str) -> types.ModuleType:
+def __getattr__(name: str) -> Any:
+  if name == "FusionError":
+    return __getattr__("fused").FusionError
   # Submodules load on first use, so that nobody pays for the ones with heavy
   # or optional imports, and a Bazel target can depend on just one.
   if name.isidentifier() and importlib.util.find_spec(f".{name}", __name__):

@@ -1,6 +1,10 @@
 """Recurrent networks: LSTM, GRU and Elman cells. See docs/rnn.md."""
 
 from ._src.rnn.api import apply
+from ._src.rnn.convert.equinox import from_equinox
+from ._src.rnn.convert.flax import from_flax
+from ._src.rnn.convert.keras import from_keras
+from ._src.rnn.convert.onnx import from_onnx
 from ._src.rnn.convert.torch import from_torch
 from ._src.rnn.convert.torch import to_torch
 from ._src.rnn.params import init
@@ -9,6 +13,10 @@ from ._src.rnn.params import Params
 __all__ = [
   "Params",
   "apply",
+  "from_equinox",
+  "from_flax",
+  "from_keras",
+  "from_onnx",
   "from_torch",
   "init",
   "to_torch",

@@ -59,7 +59,9 @@ class InitTest(test_util.TestCase):
   def test_optax_takes_params(self):
     params, optimizer = cases.counter(), optax.sgd(0.5)
     loss = lambda p: rnn.apply(p, cases.column([1, 2]))[0].sum()
-    updates, _ = optimizer.update(jax.grad(loss)(params), optimizer.init(params))
+    updates, _ = optimizer.update(
+      jax.grad(loss)(params), optimizer.init(params)
+    )
     weights = optax.apply_updates(params, updates).weights
     self.assertEqual(weights, {"weight_ih_l0": -1, "weight_hh_l0": 0.5})
 
@@ -74,7 +76,9 @@ class InitTest(test_util.TestCase):
     (("gru", 2, 3), {"reverse": True, "bidirectional": True}, "reverse=True"),
   )
   def test_error(self, args, options, message):
-    with self.assertRaisesRegex((TypeError, ValueError), f"rnn.init: .*{message}"):
+    with self.assertRaisesRegex(
+      (TypeError, ValueError), f"rnn.init: .*{message}"
+    ):
       _init(*args, **options)
 
 
@@ -103,7 +107,9 @@ class ApplyTest(test_util.TestCase):
     (self.params, self.x, self.state), _ = cases.Case().arguments(self.rng)
 
   def assert_refuses(self, message, *args, **options):
-    with self.assertRaisesRegex((TypeError, ValueError), f"^rnn.*: .*{message}"):
+    with self.assertRaisesRegex(
+      (TypeError, ValueError), f"^rnn.*: .*{message}"
+    ):
       rnn.apply(*args, **options)
 
   def test_bad_x(self):
@@ -168,7 +174,9 @@ class ApplyTest(test_util.TestCase):
       r"no weights named \['gain'\]": changed(gain=np.zeros(1)),
       "weight_ih_l1 is missing": changed(weight_hh_l1=np.zeros((24, 6))),
       "Use jax.vmap": jax.tree.map(lambda w: w[None], self.params),
-      "cell='gru' with hidden_size=6 needs": rnn.Params(changed().weights, "gru"),
+      "cell='gru' with hidden_size=6 needs": rnn.Params(
+        changed().weights, "gru"
+      ),
       "cell='elman'": rnn.Params(changed().weights, "elman"),
     }.items():
       self.assert_refuses(message, params, self.x)

@@ -107,7 +107,6 @@ class Checks(test_util.TestCase):
         f"gradient of {jax.tree_util.keystr(path)} in {case}",
       )
 
-  
 
 class Contract(Checks):
   """The suite."""

@@ -105,7 +105,10 @@ class CpuTest(contract.Checks):
     x = np.arange(2**15, dtype=np.uint16).view(dtype).reshape(-1, 1, 1)
     steps = jnp.finfo(dtype).eps.astype(np.float32) * np.float32([0, 0.5, 0.75])
     scales = np.float32([*(1 + steps), 0.3, 0.5, 2, 1.5, 1, 1])
-    weights = {"weight_ih_l0": scales[:, None], "weight_hh_l0": np.zeros((9, 9), "f")}
+    weights = {
+      "weight_ih_l0": scales[:, None],
+      "weight_hh_l0": np.zeros((9, 9), "f"),
+    }
     with np.errstate(all="ignore"):
       exact = x.astype(np.float32) * scales
       # XLA flushes float32's denormals, which bfloat16 shares.
@@ -151,7 +154,10 @@ class HandlerTest(test_util.TestCase):
     ({"operands": {"x": np.zeros((2, 3), "f")}}, "must have ranks"),
     ({"operands": {"x": np.zeros((2, 3, 4), "i")}}, "cannot compute"),
     ({"operands": {"hh": np.zeros((5, 4), "f")}}, "weight_hh is"),
-    ({"operands": {"hh": None}, "results": {"y": (5, 5)}}, "number of operands"),
+    (
+      {"operands": {"hh": None}, "results": {"y": (5, 5)}},
+      "number of operands",
+    ),
     ({"operands": {"more": np.zeros(1, "f")}}, "number of operands"),
     ({"results": {"y": (2, 2, 5)}}, r"y is .*\[2,2,5\]"),
     ({"results": {"h": None}}, "the final h is missing"),
@@ -159,7 +165,9 @@ class HandlerTest(test_util.TestCase):
   )
   def test_refuses(self, changes, message):
     # An eager call's error is a ValueError on some paths of JAX.
-    with self.assertRaisesRegex((jax.errors.JaxRuntimeError, ValueError), message):
+    with self.assertRaisesRegex(
+      (jax.errors.JaxRuntimeError, ValueError), message
+    ):
       self.call(**changes)
 
 

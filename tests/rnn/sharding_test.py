@@ -40,10 +40,12 @@ def _put(mesh, specs, args):
 
 
 class ShardingTest(test_util.TestCase):
-  def setUp(self):
-    super().setUp()
-    args, options = _CASE.arguments(self.rng)
-    self.args = (*args, options["lengths"], options["reset"])
+  @classmethod
+  def setUpClass(cls):
+    super().setUpClass()
+    args, options = _CASE.arguments(np.random.default_rng(0))
+    cls.args = (*args, options["lengths"], options["reset"])
+    cls.expected = jax.device_get(cls.reference())
 
   def check(self, function, args, reference, rows, gathers=False):
     """Checks the results, and that each kernel call gets `rows` rows."""
@@ -59,13 +61,14 @@ class ShardingTest(test_util.TestCase):
       self.assertNotRegex(hlo, "all-gather|all-to-all|collective-permute")
     return result
 
-  def reference(self, transform=_training, args=None, **options):
+  @classmethod
+  def reference(cls, transform=_training, args=None, **options):
     model = functools.partial(_model, implementation="xla", **options)
-    return jax.jit(transform(model))(*(args or self.args))
+    return jax.jit(transform(model))(*(args or cls.args))
 
   @parameterized.product(kind=(_AUTO, _EXPLICIT), set_mesh=(False, True))
   def test_batch(self, kind, set_mesh):
-    expected, mesh = self.reference(), test_util.mesh(data=(4, kind))
+    expected, mesh = self.expected, test_util.mesh(data=(4, kind))
     with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
       args = _put(mesh, _specs("data"), self.args)
       _, (y, _) = self.check(_training(_model), args, expected, rows=2)
@@ -78,7 +81,7 @@ class ShardingTest(test_util.TestCase):
     (_EXPLICIT, _AUTO, "first", 4),
   )
   def test_two_mesh_axes(self, first, second, axes, rows):
-    expected = self.reference()
+    expected = self.expected
     mesh = test_util.mesh(first=(2, first), second=(2, second))
     with jax.set_mesh(mesh):
       args = _put(mesh, _specs(axes), self.args)
@@ -92,26 +95,34 @@ class ShardingTest(test_util.TestCase):
     mesh = test_util.mesh(data=(4, kind))
     with jax.set_mesh(mesh):
       model = functools.partial(_model, **options)
-      self.check(_training(model), _put(mesh, _specs("data"), args), expected, 2)
+      self.check(
+        _training(model), _put(mesh, _specs("data"), args), expected, 2
+      )
 
   @parameterized.parameters(_AUTO, _EXPLICIT)
   def test_fsdp_weights(self, kind):
-    expected, mesh = self.reference(), test_util.mesh(data=(4, kind))
+    expected, mesh = self.expected, test_util.mesh(data=(4, kind))
     with jax.set_mesh(mesh):
       args = _put(mesh, _specs("data", weights="data"), self.args)
       (dw, _, _), _ = self.check(_training(_model), args, expected, 2, True)
       if kind == _EXPLICIT:
-        self.assertEqual(jax.typeof(dw.weights["bias_ih_l0"]).sharding.spec, P("data"))
+        self.assertEqual(
+          jax.typeof(dw.weights["bias_ih_l0"]).sharding.spec, P("data")
+        )
 
   @parameterized.parameters(_AUTO, _EXPLICIT)
   def test_sharded_features_are_gathered(self, kind):
-    expected, mesh = self.reference(), test_util.mesh(data=(4, kind))
+    expected, mesh = self.expected, test_util.mesh(data=(4, kind))
     specs = P(), P(None, None, "data"), P(), P(), P()
     with jax.set_mesh(mesh):
-      self.check(_training(_model), _put(mesh, specs, self.args), expected, 8, True)
+      self.check(
+        _training(_model), _put(mesh, specs, self.args), expected, 8, True
+      )
 
   def test_uneven_split(self):
-    args, options = Case(batch=6, hidden_size=4, lengths=True).arguments(self.rng)
+    args, options = Case(batch=6, hidden_size=4, lengths=True).arguments(
+      self.rng
+    )
     args = (*args, options["lengths"], None)
     by_row = NamedSharding(test_util.mesh(data=(4, _AUTO)), P("data"))
 
@@ -122,10 +133,14 @@ class ShardingTest(test_util.TestCase):
 
   @parameterized.parameters((_AUTO, True), (_AUTO, False), (_EXPLICIT, True))
   def test_shard_map(self, kind, check_vma):
-    expected, mesh = self.reference(), test_util.mesh(data=(4, kind))
+    expected, mesh = self.expected, test_util.mesh(data=(4, kind))
     specs = _specs("data")
     model = jax.shard_map(
-      _model, mesh=mesh, in_specs=specs, out_specs=specs[1:3], check_vma=check_vma
+      _model,
+      mesh=mesh,
+      in_specs=specs,
+      out_specs=specs[1:3],
+      check_vma=check_vma,
     )
     with jax.set_mesh(mesh):
       self.check(_training(model), _put(mesh, specs, self.args), expected, 2)
@@ -137,11 +152,15 @@ class ShardingTest(test_util.TestCase):
     (_EXPLICIT, "first", ("first", "second"), 2),
   )
   def test_partly_manual_shard_map(self, kind, manual, axes, rows):
-    expected = self.reference()
+    expected = self.expected
     mesh = test_util.mesh(first=(2, kind), second=(2, kind))
     specs = _specs(manual)
     model = jax.shard_map(
-      _model, mesh=mesh, in_specs=specs, out_specs=specs[1:3], axis_names={manual}
+      _model,
+      mesh=mesh,
+      in_specs=specs,
+      out_specs=specs[1:3],
+      axis_names={manual},
     )
     with jax.set_mesh(mesh):
       args = _put(mesh, _specs(axes), self.args)
@@ -153,7 +172,10 @@ class ShardingTest(test_util.TestCase):
     x = np.stack([x * scale for scale in (1, 2, 3, 4)])
     args = params, x, None, None, None
     transform = lambda f: _training(jax.vmap(f, (None, 0, None, None, None)))
-    expected, mesh = self.reference(transform, args), test_util.mesh(data=(4, kind))
+    expected, mesh = (
+      self.reference(transform, args),
+      test_util.mesh(data=(4, kind)),
+    )
     specs = P(), P(*[None] * axis, "data"), P(), P(), P()
     with jax.set_mesh(mesh):
       self.check(transform(_model), _put(mesh, specs, args), expected, rows=8)
@@ -164,7 +186,7 @@ class ShardingTest(test_util.TestCase):
       gradient = lambda *args: _training(model)(*args)[0]
       return lambda *args: _training(gradient)(*args)[0]
 
-    first_order, second_order = self.reference(), self.reference(second)
+    first_order, second_order = self.expected, self.reference(second)
     mesh = test_util.mesh(data=(4, kind))
     close = functools.partial(self.assert_close, rtol=2e-5, atol=2e-5)
     with jax.set_mesh(mesh):
@@ -177,7 +199,7 @@ class ShardingTest(test_util.TestCase):
     args = _put(test_util.mesh(data=(4, _AUTO)), _specs("data"), self.args)
     exported = jax.export.export(jax.jit(_training(_model)))(*args)
     self.assertEqual(exported.nr_devices, 4)
-    self.assert_close(exported.call(*args), self.reference(), rtol=2e-5, atol=2e-5)
+    self.assert_close(exported.call(*args), self.expected, rtol=2e-5, atol=2e-5)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,9 @@ class TransformTest(test_util.TestCase):
       )
     with jax.disable_jit():
       result = self.apply(*self.args)
-    self.assert_close(result, oracle.apply(*self.args, **self.options), atol=1e-6)
+    self.assert_close(
+      result, oracle.apply(*self.args, **self.options), atol=1e-6
+    )
 
   def test_grad(self):
     self.assert_calls(self.compare(_grad, *self.args), _FORWARD, _BACKWARD)
@@ -159,7 +161,9 @@ class TransformTest(test_util.TestCase):
       return rnn.apply(params, x, **options)[0]
 
     b, t = jax.export.symbolic_shape("b, t")
-    exported = jax.export.export(jax.jit(model), platforms=["cpu", "cuda", "tpu"])(
+    exported = jax.export.export(
+      jax.jit(model), platforms=["cpu", "cuda", "tpu"]
+    )(
       params,
       jax.ShapeDtypeStruct((b, t, 4), x.dtype),
       jax.ShapeDtypeStruct((b,), np.int32),

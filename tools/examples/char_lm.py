@@ -135,7 +135,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
   )
   parser.add_argument("--encoding", default="utf-8-sig", help="default: UTF-8")
   parser.add_argument("--steps", type=int, default=1000, help="default: 1000")
-  parser.add_argument("--hidden_size", type=int, default=256, help="default: 256")
+  parser.add_argument(
+    "--hidden_size", type=int, default=256, help="default: 256"
+  )
   args = parser.parse_args(argv)
   for name in ("steps", "hidden_size"):
     if getattr(args, name) < 1:
@@ -173,7 +175,9 @@ def main(argv: list[str] | None = None) -> None:
 
   print("back end:", jax_ext.explain(step, carry, batch).ops[0].implementation)
   ours, xla = characters_per_second([step, xla_step], carry, batch)
-  print(f"speed: {ours:,.0f} chars/s, {ours / xla:.1f}x xla's {xla:,.0f} chars/s")
+  print(
+    f"speed: {ours:,.0f} chars/s, {ours / xla:.1f}x xla's {xla:,.0f} chars/s"
+  )
   model = carry[0]
   sample = generate(model, training[:WINDOW], jax.random.key(1), length=400)
   print("sample:\n" + "".join(map(chr, alphabet[np.asarray(sample)])) + "\n")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 import dataclasses
 import functools
+import json
 import math
 import numbers
 import re
@@ -38,6 +39,16 @@ class Params:
   weights: dict[str, Any]
   cell: str
   reverse: bool = False
+
+
+# So that an exported function that takes Params can be written to a file.
+jax.export.register_pytree_node_serialization(
+  Params,
+  serialized_name="jax_ext.rnn.Params",
+  serialize_auxdata=lambda static: json.dumps(static).encode(),
+  deserialize_auxdata=lambda data: tuple(json.loads(data)),
+  from_children=lambda static, children: Params(children[0], *static),
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,10 +38,16 @@ HWY_INLINE hn::Vec<D> Widen(D d, V stored) {
   using Stored = hn::TFromV<V>;
   if constexpr (std::is_same_v<Stored, hn::TFromD<D>>) {
     return stored;
-  } else if constexpr (sizeof(Stored) * 2 == sizeof(hn::TFromD<D>)) {
-    return hn::PromoteTo(d, stored);
+  } else if constexpr (sizeof(Stored) * 2 < sizeof(hn::TFromD<D>)) {
+    return hn::PromoteTo(d, Widen(hn::Rebind<float, D>(), stored));
+  } else if constexpr (std::is_same_v<Stored, hwy::float16_t> &&
+                       HWY_TARGET > HWY_AVX2) {
+    // Without F16C, Highway takes infinities and NaN for numbers from 65536 up.
+    const auto wide = hn::PromoteTo(d, stored);
+    return hn::IfThenElse(hn::Ge(hn::Abs(wide), hn::Set(d, 65536.0f)),
+                          hn::Or(wide, hn::Inf(d)), wide);
   } else {
-    return hn::PromoteTo(d, hn::PromoteTo(hn::Rebind<float, D>(), stored));
+    return hn::PromoteTo(d, stored);
   }
 }
 
