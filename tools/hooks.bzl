@@ -2,8 +2,10 @@
 
 load("@jax_ext_python//:version.bzl", _PYTHON_VERSION = "PYTHON_VERSION")
 
+CUDA_HEADERS = Label("@jax_ext_cuda//:headers")
 HIGHWAY = Label("@jax_ext_highway//:hwy")
 PYBIND11 = Label("@jax_ext_pybind11//:pybind11")
+ROCM_HEADERS = Label("@jax_ext_rocm//:headers")
 XLA_FFI = Label("@jax_ext_xla//:ffi")
 
 # The interpreter that the extension modules are compiled for.

@@ -10,6 +10,7 @@ lock has one `name version build sha256` per line, and no URL.
 from __future__ import annotations
 
 import asyncio
+import os
 import pathlib
 import sys
 
@@ -72,7 +73,9 @@ def main(command: str, source: str, target: str) -> None:
   try:
     asyncio.run(action(pathlib.Path(source), pathlib.Path(target)))
   except KeyboardInterrupt:
-    sys.exit(130)
+    os._exit(130)
+  # rattler's threads sometimes crash an interpreter that is shutting down.
+  os._exit(0)
 
 
 if __name__ == "__main__":

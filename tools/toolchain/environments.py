@@ -1,6 +1,7 @@
 """Installs locked environments into the user's cache.
 
     environments.py conda NAME          # third_party/conda/NAME.lock
+    environments.py debian NAME         # third_party/debian/NAME.lock
     environments.py pypi NAME [PYTHON]  # third_party/pypi/NAME.lock
 
 Each command prints the environment's folder. A folder is named after the hash
@@ -25,6 +26,7 @@ import time
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 CONDA_LOCKS = ROOT / "third_party" / "conda"
+DEBIAN_LOCKS = ROOT / "third_party" / "debian"
 PYPI_LOCKS = ROOT / "third_party" / "pypi"
 
 # A caller's PYTHONPATH or PYTHONHOME would leak packages into the toolchain.
@@ -82,8 +84,9 @@ def _run(command: list[str], env: dict[str, str], mutex: int) -> None:
   )
   if status:
     raise SetupError(
-      "an installer failed, for the reason above. Check the network and the "
-      f"free space in {cache_dir()}, then run the same command again."
+      f"an installer failed with status {status}, for the reason above. Check "
+      f"the network and the free space in {cache_dir()}, then run the same "
+      "command again."
     )
 
 
@@ -132,9 +135,32 @@ def conda(name: str) -> pathlib.Path:
   return _ensure(lock, install)
 
 
+def debian_command(*args: str) -> list[str]:
+  """Returns the command that runs `debian_packages.py`."""
+  script = pathlib.Path(__file__).resolve().with_name("debian_packages.py")
+  return [sys.executable, str(script), *args]
+
+
+def debian(name: str) -> pathlib.Path:
+  """Returns a folder with the files of `third_party/debian/<name>.lock`."""
+  lock = DEBIAN_LOCKS / f"{name}.lock"
+
+  def install(folder: pathlib.Path, mutex: int) -> None:
+    _run(debian_command("install", str(lock), str(folder)), CLEAN_ENV, mutex)
+
+  return _ensure(lock, install)
+
+
+_KINDS: dict[str, Callable[..., pathlib.Path]] = {
+  "conda": conda,
+  "debian": debian,
+  "pypi": pypi,
+}
+
+
 def main(kind: str, *args: str) -> None:
   try:
-    print(conda(*args) if kind == "conda" else pypi(*args))
+    print(_KINDS[kind](*args))
   except (SetupError, OSError) as error:
     sys.exit(f"[jax_ext] Set-up failed: {error}")
 
