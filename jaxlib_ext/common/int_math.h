@@ -19,6 +19,7 @@ struct Range {
 // and that begin at multiples of it.
 constexpr Range Part(int64_t size, int64_t parts, int64_t index,
                      int64_t grain = 1) {
+  if (parts == 1) return {0, size};  // Spares small kernels the divisions.
   const int64_t grains = CeilDiv(size, grain);
   const int64_t begin = grains * index / parts * grain;
   const int64_t end = grains * (index + 1) / parts * grain;

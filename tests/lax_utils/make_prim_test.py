@@ -142,7 +142,8 @@ class MakePrimTest(test_util.TestCase):
       for function in (op, manual):
         compiled = jax.jit(_grad(function)).lower(*args).compile()
         self.assert_matches(compiled(*args), "grad")
-        self.assertNotIn("all-gather", compiled.as_text())
+        gathers = kind == "unlabelled" and function is op
+        self.assertEqual("all-gather" in compiled.as_text(), gathers)
 
   def test_two_split_axes_are_summed_apart(self):
     def backward(_, operands, dy, wanted):

@@ -24,7 +24,7 @@ constexpr int64_t kChunkEntries = 256;
 // Multiplications worth about a microsecond: what handing out a task costs.
 constexpr int64_t kMinTaskWork = 40'000;
 // Past this, a worker gets several tasks, so that a slow one can be helped.
-constexpr int64_t kLongTaskWork = 100 * kMinTaskWork;
+constexpr int64_t kLongTaskWork = 25 * kMinTaskWork;
 constexpr int64_t kMaxTasksPerWorker = 4;
 
 // Loading a weight takes as long as multiplying it with this many rows.
