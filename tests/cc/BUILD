@@ -30,3 +30,39 @@ jax_ext_cc_test(
     srcs = ["memory_test.cc"],
     deps = ["//jaxlib_ext/cpu:memory"],
 )
+
+# The second runs AVX-512's tile shapes at every vector width.
+[jax_ext_cc_test(
+    name = library + "_test",
+    srcs = ["gemm_test.cc"],
+    deps = [
+        "//jaxlib_ext/cpu:memory",
+        "//jaxlib_ext/cpu/simd:" + library,
+        "//jaxlib_ext/cpu/simd:instruction_sets",
+    ],
+) for library in [
+    "gemm",
+    "gemm_with_wide_tiles",
+]]
+
+jax_ext_cc_test(
+    name = "rnn_test",
+    srcs = [
+        "rnn_network.h",
+        "rnn_test.cc",
+    ],
+    deps = [
+        ":thread_pools",
+        "//jaxlib_ext/cpu/rnn:kernels",
+        "//jaxlib_ext/cpu/simd:instruction_sets",
+    ],
+)
+
+jax_ext_cc_test(
+    name = "rnn_cells_test",
+    srcs = ["rnn_cells_test.cc"],
+    deps = [
+        "//jaxlib_ext/cpu/rnn:cells",
+        "//jaxlib_ext/cpu/simd:instruction_sets",
+    ],
+)

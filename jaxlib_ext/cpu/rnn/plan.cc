@@ -7,7 +7,7 @@
 namespace jax_ext::cpu::rnn {
 namespace {
 
-// Recurrent weights up to this size stay in any recent core's L2.
+// Matrices up to this size stay in any recent core's L2.
 constexpr int64_t kCachedWeightBytes = 320 << 10;
 
 // With this many rows per step, a core computes for longer than larger weights
@@ -20,6 +20,8 @@ constexpr int64_t kMaxGradientCopyBytes = 8 << 20;
 // Enough to make the weights' trip from memory cheap, and few enough for the
 // chunk's inputs to stay in L2.
 constexpr int64_t kChunkEntries = 256;
+// With cached weights, the whole chunk can stay in L2 beside them.
+constexpr int64_t kSmallChunkEntries = 128;
 
 // Multiplications worth about a microsecond: what handing out a task costs.
 constexpr int64_t kMinTaskWork = 40'000;
@@ -30,11 +32,16 @@ constexpr int64_t kMaxTasksPerWorker = 4;
 // Loading a weight takes as long as multiplying it with this many rows.
 constexpr int64_t kRowsPerLoad = 3;
 
+// The size of one run's matrix for an operand of this width.
+int64_t WeightBytes(const Problem& problem, int64_t width) {
+  const Shape& s = problem.shape;
+  return s.gates() * s.hidden * width * SizeOf(problem.dtype);
+}
+
 int64_t NumShares(const Problem& problem, int workers, bool weight_gradients) {
   const Shape& s = problem.shape;
-  const int64_t row_bytes = s.gates() * s.hidden * SizeOf(problem.dtype);
-  const int64_t recurrent_bytes = row_bytes * s.output();
-  const int64_t all_bytes = recurrent_bytes + row_bytes * s.input;
+  const int64_t recurrent_bytes = WeightBytes(problem, s.output());
+  const int64_t all_bytes = recurrent_bytes + WeightBytes(problem, s.input);
   const double work = static_cast<double>(all_bytes) / SizeOf(problem.dtype) *
                       s.runs() * s.batch * s.steps;
   // Waking a thread takes tens of microseconds.
@@ -81,9 +88,13 @@ std::vector<Range> BalancedShares(const Problem& problem, int64_t count) {
 
 Plan MakePlan(const Problem& problem, int workers, bool weight_gradients) {
   const Shape& s = problem.shape;
+  const int64_t positions = s.batch * s.steps;
+  const bool cached = WeightBytes(problem, std::max(s.input, s.output())) <=
+                      kCachedWeightBytes;
   Plan plan;
-  plan.pack_input_weights = s.batch * s.steps > kChunkEntries / 2;
-  plan.pack_recurrent_weights = plan.pack_input_weights || s.steps > 2;
+  // Packing on the way is cheap from cache, and needs no memory.
+  plan.pack_input_weights = positions > (cached ? 4 : 1) * kSmallChunkEntries;
+  plan.pack_recurrent_weights = positions > kSmallChunkEntries || s.steps > 2;
   plan.shares = BalancedShares(
       problem, plan.pack_recurrent_weights
                    ? NumShares(problem, workers, weight_gradients)
@@ -92,9 +103,15 @@ Plan MakePlan(const Problem& problem, int workers, bool weight_gradients) {
   for (const Range& share : plan.shares) {
     largest = std::max(largest, share.size());
   }
-  plan.group_rows = std::min(largest, kChunkEntries);
+  // Cached weights cost little to go through again, so there a chunk can stay
+  // small beside the saved records.
+  const int64_t entries =
+      cached ? std::min(kSmallChunkEntries,
+                        std::max({positions / 6, largest, kSmallChunkEntries / 4}))
+             : kChunkEntries;
+  plan.group_rows = std::min(largest, entries);
   plan.chunk_entries =
-      std::min(kChunkEntries, plan.group_rows * std::max<int64_t>(s.steps, 1));
+      std::min(entries, plan.group_rows * std::max<int64_t>(s.steps, 1));
   return plan;
 }
 
