@@ -7,6 +7,12 @@ from ._src.rnn.convert.keras import from_keras
 from ._src.rnn.convert.onnx import from_onnx
 from ._src.rnn.convert.torch import from_torch
 from ._src.rnn.convert.torch import to_torch
+from ._src.rnn.drop_in import get_num_params_in_lstm
+from ._src.rnn.drop_in import init_lstm_weight
+from ._src.rnn.drop_in import lstm
+from ._src.rnn.drop_in import lstm_ref
+from ._src.rnn.drop_in import swap_lstm_gates
+from ._src.rnn.drop_in import unpack_lstm_weights
 from ._src.rnn.params import init
 from ._src.rnn.params import Params
 
@@ -18,6 +24,12 @@ __all__ = [
   "from_keras",
   "from_onnx",
   "from_torch",
+  "get_num_params_in_lstm",
   "init",
+  "init_lstm_weight",
+  "lstm",
+  "lstm_ref",
+  "swap_lstm_gates",
   "to_torch",
+  "unpack_lstm_weights",
 ]

@@ -23,14 +23,18 @@ void CheckRandomProduct(std::mt19937& rng) {
   const int64_t depth = 1 + (below(8) ? below(40) : 250 + below(300));
   const int64_t columns = 1 + below(rows > 20 ? 40 : 140);
   const bool flip_a = below(2), flip_b = below(2), bias = below(2);
-  const std::vector<T> a = integers(rows * depth), b = integers(depth * columns);
-  const std::vector<T> before = integers(rows * columns), row = integers(columns);
+  const std::vector<T> a = integers(rows * depth),
+                       b = integers(depth * columns);
+  const std::vector<T> before = integers(rows * columns),
+                       row = integers(columns);
 
-  RightMatrix<T> right = {b.data(), kDTypeOf<T>, depth, columns,
-                          flip_b ? depth : columns, flip_b};
+  RightMatrix<T> right = {
+      b.data(), kDTypeOf<T>, depth, columns, flip_b ? depth : columns, flip_b};
   const Scratch packed(right.PackedSize() * sizeof(T));
   const int64_t parts = 1 + below(3);
-  const auto part = [&](int i) { return Part(columns, parts, i, TileColumns<T>()); };
+  const auto part = [&](int i) {
+    return Part(columns, parts, i, TileColumns<T>());
+  };
   if (below(2)) {
     right.packed = static_cast<T*>(packed.data());
     for (int i = 0; i < parts; ++i) Pack(right, part(i));

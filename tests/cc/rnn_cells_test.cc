@@ -26,13 +26,15 @@ void CheckActivations() {
     std::copy(inputs.begin(), inputs.end(), &record[layout.gate(gate)]);
   }
   const T* link = state.data();
-  ApplyGates<T>(Pass::kLstm, {&layout, record.data(), 0, 1, &link, {0, shape.hidden}});
+  ApplyGates<T>(Pass::kLstm,
+                {&layout, record.data(), 0, 1, &link, {0, shape.hidden}});
 
   for (int64_t i = 0; i < shape.hidden; ++i) {
     const long double x = inputs[i];
     for (int gate = 0; gate < 4; ++gate) {
       const T actual = record[layout.gate(gate) + i];
-      const long double exact = gate == 2 ? std::tanh(x) : 1 / (1 + std::exp(-x));
+      const long double exact =
+          gate == 2 ? std::tanh(x) : 1 / (1 + std::exp(-x));
       if (std::isnan(x)) {
         EXPECT_TRUE(std::isnan(actual));
       } else {

@@ -37,8 +37,9 @@ struct Network {
                   draw(states * cells)};
     for (int64_t run = 0; run < s.runs(); ++run) {
       const int64_t sums = s.gates() * s.hidden;
-      for (int64_t size : {sums * s.layer_input(run / s.directions()),
-                           sums * s.output(), sums, sums, s.projection * s.hidden}) {
+      for (int64_t size :
+           {sums * s.layer_input(run / s.directions()), sums * s.output(), sums,
+            sums, s.projection * s.hidden}) {
         operands.push_back(draw(size, 1 / std::sqrt(s.hidden)));
       }
     }
@@ -59,16 +60,26 @@ struct Network {
     for (int64_t run = 0; run < shape.runs(); ++run) {
       auto* w = &arrays[kWeights + run * kPerRun];
       all.push_back({w[kIh].data(), w[kHh].data(), w[kBiasIh].data(),
-                     w[kBiasHh].data(), w[kHr].empty() ? nullptr : w[kHr].data()});
+                     w[kBiasHh].data(),
+                     w[kHr].empty() ? nullptr : w[kHr].data()});
     }
     return all;
   }
 
   Problem AsProblem() const {
-    return {shape, DType::kF64, DType::kF64, DType::kF64,
-            operands[kX].data(), operands[kH].data(), operands[kC].data(),
-            WeightsIn<const void*>(operands), lengths.data(), mask.data(),
-            reset.data(), keep.data(), 2};
+    return {shape,
+            DType::kF64,
+            DType::kF64,
+            DType::kF64,
+            operands[kX].data(),
+            operands[kH].data(),
+            operands[kC].data(),
+            WeightsIn<const void*>(operands),
+            lengths.data(),
+            mask.data(),
+            reset.data(),
+            keep.data(),
+            2};
   }
 
   // Returns y and the final h and c.
@@ -111,7 +122,8 @@ struct Network {
         std::fill_n(c, cells, 0);
       }
       if (!mask[at]) continue;
-      Step(&operands[kWeights + run * kPerRun], &x[at * s.layer_input(layer)], h, c);
+      Step(&operands[kWeights + run * kPerRun], &x[at * s.layer_input(layer)],
+           h, c);
       std::copy_n(h, s.output(),
                   &out[0][at * s.layer_output() + direction * s.output()]);
     }
@@ -120,7 +132,8 @@ struct Network {
   static Array Affine(const Array& matrix, const double* vector, Array sums) {
     const size_t width = matrix.size() / sums.size();
     for (size_t i = 0; i < sums.size(); ++i) {
-      for (size_t j = 0; j < width; ++j) sums[i] += matrix[i * width + j] * vector[j];
+      for (size_t j = 0; j < width; ++j)
+        sums[i] += matrix[i * width + j] * vector[j];
     }
     return sums;
   }
@@ -129,7 +142,9 @@ struct Network {
     const int64_t n = shape.hidden;
     const Array a = Affine(w[kIh], x, w[kBiasIh]);
     Array b = Affine(w[kHh], h, w[kBiasHh]), next(n);
-    const auto gate = [&](int64_t i) { return 1 / (1 + std::exp(-a[i] - b[i])); };
+    const auto gate = [&](int64_t i) {
+      return 1 / (1 + std::exp(-a[i] - b[i]));
+    };
     if (shape.cell == Cell::kGruResetBefore) {
       for (int64_t i = 0; i < n; ++i) next[i] = gate(i) * h[i];
       const Array again = Affine(w[kHh], next.data(), w[kBiasHh]);
@@ -141,14 +156,17 @@ struct Network {
         c[i] = gate(n + i) * c[i] + gate(i) * std::tanh(a[third] + b[third]);
         next[i] = gate(3 * n + i) * std::tanh(c[i]);
       } else if (shape.is_gru()) {
-        const double r = shape.cell == Cell::kGru ? gate(i) : 1, z = gate(n + i);
+        const double r = shape.cell == Cell::kGru ? gate(i) : 1,
+                     z = gate(n + i);
         next[i] = (1 - z) * std::tanh(a[third] + r * b[third]) + z * h[i];
       } else {
         const double sum = a[i] + b[i];
-        next[i] = shape.cell == Cell::kTanh ? std::tanh(sum) : std::max(sum, 0.0);
+        next[i] =
+            shape.cell == Cell::kTanh ? std::tanh(sum) : std::max(sum, 0.0);
       }
     }
-    if (shape.projection > 0) next = Affine(w[kHr], next.data(), Array(shape.projection));
+    if (shape.projection > 0)
+      next = Affine(w[kHr], next.data(), Array(shape.projection));
     std::copy(next.begin(), next.end(), h);
   }
 };

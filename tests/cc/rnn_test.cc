@@ -20,14 +20,16 @@ Arrays Unwritten(Arrays like) {
   return like;
 }
 
-Arrays RunForward(const Network& net, ThreadPool& pool, Array* saved = nullptr) {
+Arrays RunForward(const Network& net, ThreadPool& pool,
+                  Array* saved = nullptr) {
   Arrays out = Unwritten(net.cotangents);
   const Shape& s = net.shape;
-  if (saved) saved->assign(s.runs() * s.steps * s.batch * Record(s).saved_width, NAN);
-  EXPECT_TRUE(Forward(
-      net.AsProblem(),
-      {out[0].data(), out[1].data(), out[2].data(), saved ? saved->data() : nullptr},
-      pool));
+  if (saved)
+    saved->assign(s.runs() * s.steps * s.batch * Record(s).saved_width, NAN);
+  EXPECT_TRUE(Forward(net.AsProblem(),
+                      {out[0].data(), out[1].data(), out[2].data(),
+                       saved ? saved->data() : nullptr},
+                      pool));
   return out;
 }
 
@@ -37,7 +39,8 @@ Arrays RunBackward(const Network& net, ThreadPool& pool) {
   Arrays g = Unwritten(net.operands);
   const Arrays& from = net.cotangents;
   EXPECT_TRUE(Backward(
-      net.AsProblem(), saved.data(), {from[0].data(), from[1].data(), from[2].data()},
+      net.AsProblem(), saved.data(),
+      {from[0].data(), from[1].data(), from[2].data()},
       {g[0].data(), g[1].data(), g[2].data(), net.WeightsIn<void*>(g)}, pool));
   return g;
 }
@@ -142,14 +145,16 @@ TEST(Rnn, ConcurrentCallsShareAPool) {
   std::vector<std::thread> callers;
   for (const Network& net : networks) {
     callers.emplace_back([&, expected = RunBackward(net, pool)] {
-      for (int i = 0; i < 3; ++i) EXPECT_TRUE(RunBackward(net, pool) == expected);
+      for (int i = 0; i < 3; ++i)
+        EXPECT_TRUE(RunBackward(net, pool) == expected);
     });
   }
   for (std::thread& caller : callers) caller.join();
 }
 
 TEST(Plan, GivesThirtyTwoWorkersATaskEachOnLargeSteps) {
-  for (const auto& [batch, hidden] : {std::pair{16, 256}, {64, 512}, {32, 1024}}) {
+  for (const auto& [batch, hidden] :
+       {std::pair{16, 256}, {64, 512}, {32, 1024}}) {
     for (int64_t grain : {16, 64}) {  // AVX2 and AVX-512.
       const Grid step = MakeGrid(batch, hidden, 4 * hidden, grain, 32);
       const int64_t possible = hidden / grain * CeilDiv(batch, 8);

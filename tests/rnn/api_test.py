@@ -181,6 +181,13 @@ class ApplyTest(test_util.TestCase):
     }.items():
       self.assert_refuses(message, params, self.x)
 
+  def test_default_precision_is_read_where_the_call_is_made(self):
+    def model(x):
+      with jax.default_matmul_precision("highest"):
+        return rnn.apply(self.params, x, implementation="xla")
+
+    self.assertIn("HIGHEST", jax.jit(model).lower(self.x).as_text())
+
   def test_weights_of_mixed_dtypes(self):
     self.params.weights["bias_ih_l0"] = np.zeros(24, jnp.bfloat16)
     expected = oracle.apply(self.params, self.x)

@@ -144,6 +144,11 @@ def _rate(dropout: Any, key: Any) -> float:
 
 
 def _precision(precision: Any) -> Any:
+  if precision is None:
+    # Read now: the back ends are traced at lowering, outside the user's `with`.
+    precision = jax.config.jax_default_matmul_precision
+  if isinstance(precision, str):
+    precision = jax.lax.DotAlgorithmPreset.__members__.get(precision, precision)
   try:
     if isinstance(precision, tuple | list):
       return tuple(map(jax.lax.Precision, precision))

@@ -89,8 +89,8 @@ std::vector<Range> BalancedShares(const Problem& problem, int64_t count) {
 Plan MakePlan(const Problem& problem, int workers, bool weight_gradients) {
   const Shape& s = problem.shape;
   const int64_t positions = s.batch * s.steps;
-  const bool cached = WeightBytes(problem, std::max(s.input, s.output())) <=
-                      kCachedWeightBytes;
+  const bool cached =
+      WeightBytes(problem, std::max(s.input, s.output())) <= kCachedWeightBytes;
   Plan plan;
   // Packing on the way is cheap from cache, and needs no memory.
   plan.pack_input_weights = positions > (cached ? 4 : 1) * kSmallChunkEntries;
@@ -106,9 +106,10 @@ Plan MakePlan(const Problem& problem, int workers, bool weight_gradients) {
   // Cached weights cost little to go through again, so there a chunk can stay
   // small beside the saved records.
   const int64_t entries =
-      cached ? std::min(kSmallChunkEntries,
-                        std::max({positions / 6, largest, kSmallChunkEntries / 4}))
-             : kChunkEntries;
+      cached
+          ? std::min(kSmallChunkEntries,
+                     std::max({positions / 6, largest, kSmallChunkEntries / 4}))
+          : kChunkEntries;
   plan.group_rows = std::min(largest, entries);
   plan.chunk_entries =
       std::min(entries, plan.group_rows * std::max<int64_t>(s.steps, 1));
