@@ -16,3 +16,27 @@ jax_ext_test(
     platforms = ["cpu"],
     deps = [":problems"],
 )
+
+jax_ext_test(
+    name = "plan_test",
+    platforms = ["cpu"],
+    deps = [":problems"],
+)
+
+jax_ext_test(
+    name = "compiled_matmul_test",
+    platforms = ["cpu"],
+    deps = [
+        ":problems",
+        "//tests/h100",
+        "//tests/wgmma:ptx_model",
+    ],
+)
+
+jax_ext_test(
+    name = "matmul_test",
+    deps = [
+        ":problems",
+        "//jax_ext:lax_utils",
+    ],
+)

@@ -32,3 +32,24 @@ jax_ext_test(
         "//tests/h100",
     ],
 )
+
+jax_ext_test(
+    name = "hardware_test",
+    platforms = ["cuda"],
+    deps = [":cases"],
+)
+
+jax_ext_test(
+    name = "rules_test",
+    platforms = ["cpu"],
+    deps = [
+        ":ptx_model",
+        "//jax_ext:wgmma",
+    ],
+)
+
+jax_ext_test(
+    name = "tracing_test",
+    platforms = ["cpu"],
+    deps = [":cases"],
+)

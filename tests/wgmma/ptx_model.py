@@ -104,30 +104,27 @@ class _Warpgroup:
     terms = operand.strip("[]").split("+")
     return sum(map(self.read, terms)).astype(np.int64)
 
-  def store(self, space, address, operand, size):
-    data = self.read(operand).astype(f"u{size}").view(np.uint8)
-    where = address[:, None] + np.arange(size)
-    self.memory[space][where] = data.reshape(128, size)
-
   def advance(self, old, new):
     self.states = {k: new if v == old else v for k, v in self.states.items()}
 
   def transfer(self, opcode, vector, pointer):
-    size = _bits(opcode) // 8
-    kind, space = opcode.split(".")[:2]
+    """Runs ld, st, ldmatrix or stmatrix."""
+    space = "shared" if "shared" in opcode else "global"
     for i, name in enumerate(_names(vector)):
-      address = self.address(pointer) + i * size
-      if kind == "st":
-        self.store(space, address, name, size)
+      address = self.address(pointer)
+      if "matrix" in opcode:
+        # Lane 8i + r addresses row r of matrix i; four lanes hold its data.
+        size, rows = 4, address[_WARP_STARTS + 8 * i + _LANES // 4]
+        address = rows + _LANES % 4 * size
       else:
-        data = self.memory[space][address[:, None] + np.arange(size)]
-        self.write(name, data.view(f"u{size}")[:, 0])
-
-  def store_matrices(self, pointer, vector):
-    """Lane 8i + r addresses row r of matrix i; four lanes hold its data."""
-    for i, name in enumerate(_names(vector)):
-      rows = self.address(pointer)[_WARP_STARTS + 8 * i + _LANES // 4]
-      self.store("shared", rows + _LANES % 4 * 4, name, 4)
+        size = _bits(opcode) // 8
+        address += i * size
+      where = address[:, None] + np.arange(size)
+      if opcode.startswith("st"):
+        data = self.read(name).astype(f"u{size}").view(np.uint8)
+        self.memory[space][where] = data.reshape(128, size)
+      else:
+        self.write(name, self.memory[space][where].view(f"u{size}")[:, 0])
 
   def move(self, opcode, target, source):
     """Copies, packs or unpacks. ptxas makes these renamings, not reads."""
@@ -180,6 +177,8 @@ class _Warpgroup:
     match opcode.split("."):
       case ["fence", *_] | ["bar", "sync"]:
         pass
+      case ["elect", "sync"]:
+        self.write(operands[0].partition("|")[2], _LANES == 0)
       case ["wgmma", "fence", *_]:
         self.advance("unfenced", None)
       case ["wgmma", "commit_group", *_]:
@@ -191,12 +190,10 @@ class _Warpgroup:
         self.multiply(opcode, *operands)
       case ["ld", "param" | "param::entry", _]:
         self.write(operands[0], self.address(operands[1]))
-      case ["ld", *_]:
+      case ["ld" | "ldmatrix", *modifiers] if "trans" not in modifiers:
         self.transfer(opcode, *operands)
-      case ["st", *_]:
+      case ["st" | "stmatrix", *modifiers] if "trans" not in modifiers:
         self.transfer(opcode, *reversed(operands))
-      case ["stmatrix", "sync", "aligned", "m8n8", _, "shared", "b16"]:
-        self.store_matrices(*operands)
       case ["shfl", "sync", "idx", "b32"]:
         lanes = self.read(operands[2]).astype(np.int64) % 32
         self.write(operands[0], self.read(operands[1])[_WARP_STARTS + lanes])

@@ -21,6 +21,7 @@ _NAMED: dict[str, Activation] = {
 _CALLS = {"custom_jvp_call", "custom_vjp_call", "jit"}
 # Pallas has no rule for these, but has for what they are made of.
 _REWRITES: dict[str, Activation] = {
+  "copy": lambda x: x,
   "erfc": lambda x: 1 - lax.erf(x),
   "logistic": lambda x: 1 / (1 + lax.exp(-x)),
 }

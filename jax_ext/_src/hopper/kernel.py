@@ -101,17 +101,10 @@ class _Block:
     for slot in range(plan.stages):
       plgpu.barrier_wait(self.empty.at[slot])
 
-  def _load_bias(self, column: jax.Array) -> jax.Array | None:
-    if self.bias is None:
-      return None
-    columns = self.bias.at[pl.ds(column, self.plan.tile_n)]
-    layout = plgpu.Layout.WGMMA.reduce(0)
-    return plgpu.load(columns, layout=layout, optimized=False)
-
   def _accumulate(
-    self, cores: tensor_cores.TensorCores, column: jax.Array, slot: jax.Array
-  ) -> tuple[jax.Array, jax.Array | None, jax.Array]:
-    """Returns a tile's sums and bias, and the next slot."""
+    self, cores: tensor_cores.TensorCores, slot: jax.Array
+  ) -> tuple[jax.Array, jax.Array]:
+    """Returns a tile's sums, and the next slot."""
 
     def step(index: jax.Array, carry: Any) -> Any:
       state, previous, slot = carry
@@ -122,14 +115,13 @@ class _Block:
       return state, slot, self._next(slot)
 
     state, last, slot = self._for_each_step(step, (cores.zeros(), slot, slot))
-    bias = self._load_bias(column)  # Arrives while the last product runs.
     state = cores.wait(state, pending=0)
     plgpu.barrier_arrive(self.empty.at[last])
-    return cores.sums(state), bias, slot
+    return cores.sums(state), slot
 
   def _promote(
-    self, cores: tensor_cores.TensorCores, column: jax.Array, slot: jax.Array
-  ) -> tuple[jax.Array, jax.Array | None, jax.Array]:
+    self, cores: tensor_cores.TensorCores, slot: jax.Array
+  ) -> tuple[jax.Array, jax.Array]:
     """The same, adding each step's product in full float32."""
 
     def step(_: jax.Array, carry: Any) -> Any:
@@ -141,13 +133,29 @@ class _Block:
 
     zeros = cores.zeros()
     sums, _, slot = self._for_each_step(step, (cores.sums(zeros), zeros, slot))
-    return sums, self._load_bias(column), slot
+    return sums, slot
+
+  def _load_bias(self, column: jax.Array) -> jax.Array | None:
+    """Returns the bias for one output box.
+
+    It is loaded a box ahead to hide the latency. A tile's worth would spill.
+    """
+    if self.bias is None:
+      return None
+    shape = self.out_boxes.shape[2:]
+    values = plgpu.load(
+      self.bias.at[pl.ds(column, shape[1])],
+      layout=plgpu.Layout.WGMMA.reduce(0),
+      optimized=False,
+    )
+    values = lax.broadcast_in_dim(values, shape, [1])
+    return plgpu.layout_cast(values, plgpu.Layout.WGMMA)
 
   def _write(
     self,
     boxes: Any,
     sums: jax.Array,
-    bias: jax.Array | None,
+    next_bias: jax.Array | None,
     row: jax.Array,
     column: jax.Array,
   ) -> None:
@@ -156,14 +164,12 @@ class _Block:
     # The last tile's copies had a whole main loop to finish in.
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     for left in range(0, self.plan.tile_n, width):
-      piece, part = sums[:, left : left + width], None
-      if bias is not None:
-        part = bias[left : left + width]
-        part = lax.broadcast_in_dim(part, piece.shape, [1])
-        part = plgpu.layout_cast(part, plgpu.Layout.WGMMA)
+      right, bias = left + width, next_bias
+      if right < self.plan.tile_n:
+        next_bias = self._load_bias(column + right)
       for epilogue, output in zip(self.epilogues, self.outputs):
         box = boxes.at[written % OUT_SLOTS]
-        values = epilogue(piece, part).astype(output.dtype)
+        values = epilogue(sums[:, left:right], bias).astype(output.dtype)
         if written >= OUT_SLOTS:
           plgpu.wait_smem_to_gmem(OUT_SLOTS - 1, wait_read_only=True)
         box[...] = values
@@ -182,7 +188,8 @@ class _Block:
     multiply = self._promote if self.plan.promotes else self._accumulate
 
     def compute_tile(row: Any, column: Any, slot: jax.Array) -> jax.Array:
-      sums, bias, slot = multiply(cores, column, slot)
+      bias = self._load_bias(column)
+      sums, slot = multiply(cores, slot)
       row += consumer * BOX_ROWS
       self._write(self.out_boxes.at[consumer], sums, bias, row, column)
       return slot

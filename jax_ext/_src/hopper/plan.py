@@ -96,7 +96,7 @@ class Plan:
   def corner(self, tile: Any, block: Any) -> tuple[Any, Any]:
     """Returns the first row and column for a block of the cluster on `tile`."""
     rows, columns = self.tile_grid
-    band_height = min(rows, _BAND_ROWS // (self.cluster * TILE_M))
+    band_height = np.int32(min(rows, _BAND_ROWS // (self.cluster * TILE_M)))
     # Truncating division is cheaper than Python's, and nothing is negative.
     top = lax.div(tile, band_height * columns) * band_height
     within = tile - top * columns

@@ -19,6 +19,8 @@ from .accumulator import WGMMAAccumulator
 Operand = mgpu.FragmentedArray | ir.Value
 Flag = bool | ir.Value | mgpu.FragmentedArray
 
+_SHARED = "#gpu.address_space<workgroup>"
+
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
@@ -34,8 +36,7 @@ def _element_type(name: str, operand: Any) -> ir.Type:
   if name == "a" and isinstance(operand, mgpu.FragmentedArray):
     return operand.mlir_dtype
   kind = getattr(operand, "type", type(operand))
-  shared = ir.Attribute.parse("#gpu.address_space<workgroup>")
-  if not isinstance(kind, ir.MemRefType) or kind.memory_space != shared:
+  if not isinstance(kind, ir.MemRefType) or str(kind.memory_space) != _SHARED:
     other = " or a FragmentedArray" if name == "a" else ""
     raise ValueError(
       f"wgmma: {name} is a {kind}, but it must be a memref in shared "
