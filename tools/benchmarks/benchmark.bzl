@@ -8,5 +8,5 @@ def benchmark(name):
         name = name,
         srcs = [name + ".py"] + native.glob([name + "_*.py"], allow_empty = True),
         data = [":fma_peak"],
-        deps = [":timing", "//jax_ext"] + py_deps("flax", "jax", "numpy", "optax"),
+        deps = [":timing", "//jax_ext"] + py_deps("flax", "jax", "numpy", "optax", "tqdm"),
     )

@@ -62,7 +62,7 @@ double GigaflopsOnce() {
 
 int main() {
   double peak = 0;
-  for (int i = 0; i < 30; ++i) peak = std::max(peak, jax_ext::GigaflopsOnce());
+  for (int i = 0; i < 10; ++i) peak = std::max(peak, jax_ext::GigaflopsOnce());
   std::printf("%.1f\n", peak);
 }
 #endif  // HWY_ONCE

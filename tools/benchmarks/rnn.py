@@ -1,7 +1,9 @@
 """Times the RNN on CPU beside Flax, `lax.scan`, PyTorch and ONNX Runtime."""
 
 import argparse
+from collections.abc import Mapping
 import dataclasses
+import os
 import pathlib
 import shutil
 import statistics
@@ -9,8 +11,11 @@ import subprocess
 
 import jax
 import numpy as np
+import tqdm
 
 from jax_ext._src import native
+from tools.benchmarks import rnn_chart
+from tools.benchmarks import rnn_features
 from tools.benchmarks import rnn_models
 from tools.benchmarks import timing
 from tools.benchmarks.rnn_models import Case
@@ -20,19 +25,50 @@ _OURS = "jax_ext"
 _PEERS = ("PyTorch", "ONNX Runtime", "Flax", "scan")
 
 # Batch, steps, features, hidden size, layers.
-SHAPES = {
+_SHAPES = {
   "stream": (1, 256, 128, 128, 1),
   "rl": (32, 128, 64, 64, 1),
   "speech": (16, 200, 256, 256, 2),
   "lm": (64, 50, 512, 512, 2),
   "wide": (32, 35, 1024, 1024, 1),
 }
+_SUITES = {
+  "main": {
+    f"{name} {cell.upper()}": Case(cell, *shape)
+    for name, shape in _SHAPES.items()
+    for cell in ("lstm", "gru")
+  },
+  # Sizes that fall between tiles, vectors and plans, where cliffs would be.
+  "sweep": {
+    "H=7": Case("lstm", 32, 200, 7, 7),
+    "H=33": Case("gru", 32, 128, 33, 33),
+    "H=100": Case("lstm", 20, 100, 100, 100),
+    "H=257": Case("gru", 16, 50, 257, 257),
+    "B=2": Case("lstm", 2, 200, 256, 256),
+    "B=3": Case("gru", 3, 200, 128, 128),
+    "B=5": Case("lstm", 5, 100, 300, 300),
+    "B=500": Case("gru", 500, 20, 64, 128),
+    "I=1": Case("lstm", 64, 100, 1, 96),
+    "bidirectional": Case("lstm", 8, 100, 80, 128, 3, bidirectional=True),
+  },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+  flops: int
+  seconds: Mapping[str, float]
+  temporary_bytes: Mapping[str, int]
+
+  @property
+  def speed_up(self) -> float:
+    fastest = min(t for name, t in self.seconds.items() if name != _OURS)
+    return fastest / self.seconds[_OURS]
 
 
 def measure(
   case: Case, train: bool, peer: timing.Peer | None, rounds: int
-) -> tuple[dict[str, float], dict[str, int]]:
-  """Returns each framework's seconds, and the JAX ones' temporary bytes."""
+) -> Measurement:
   x = case.x()
   models = {
     _OURS: (rnn_models.ours, case.params()),
@@ -40,9 +76,8 @@ def measure(
     "scan": rnn_models.hoisted_scan(case),
   }
   if not train:  # A fast wrong answer would not count.
-    ours, scan = (
-      jax.jit(models[n][0])(models[n][1], x) for n in (_OURS, "scan")
-    )
+    run = lambda model, weights: jax.jit(model)(weights, x)
+    ours, scan = run(*models[_OURS]), run(*models["scan"])
     np.testing.assert_allclose(ours, scan, atol=1e-5)
   compiled = {
     name: rnn_models.compile_model(*model, x, train)
@@ -51,41 +86,59 @@ def measure(
   samplers = {name: model.sampler for name, model in compiled.items()}
   if peer:
     samplers |= peer.samplers(**dataclasses.asdict(case), train=train)
-  memory = {name: model.temporary_bytes for name, model in compiled.items()}
-  return timing.medians(samplers, rounds=rounds), memory
+  return Measurement(
+    case.flops(train),
+    timing.medians(samplers, rounds=rounds),
+    {name: model.temporary_bytes for name, model in compiled.items()},
+  )
 
 
-def report(
-  shapes: list[str],
-  train: bool,
-  peer: timing.Peer | None,
-  rounds: int,
-  peak: float,
-) -> dict[str, float]:
-  """Prints one table, and returns each case's speed-up."""
-  peers = [name for name in _PEERS if not (train and name == "ONNX Runtime")]
-  rows = [["Case", _OURS, *peers, "Speed-up", "Of peak", "MB", "Flax MB"]]
-  speed_ups = {}
-  for shape in shapes:
-    for cell in ("lstm", "gru"):
-      case, label = Case(cell, *SHAPES[shape]), f"{shape} {cell.upper()}"
-      seconds, memory = measure(case, train, peer, rounds)
-      best = min(seconds[name] for name in peers if name in seconds)
-      speed_ups[label] = best / seconds[_OURS]
-      rows.append(
-        [
-          label,
-          *(timing.milliseconds(seconds.get(name)) for name in (_OURS, *peers)),
-          f"{speed_ups[label]:.2f}x",
-          f"{case.flops(train) / seconds[_OURS] / peak / 1e9:.0%}",
-          *(f"{memory[name] / 1e6:.1f}" for name in (_OURS, "Flax")),
-        ]
-      )
-  mean = statistics.geometric_mean(speed_ups.values())
-  print(f"\n{'Training' if train else 'Forward'}, median ms:\n")
-  print(timing.markdown_table(rows))
-  print(f"\nGeometric mean over the fastest peer: {mean:.2f}x", flush=True)
-  return speed_ups
+def print_table(
+  mode: str, results: Mapping[str, Measurement], peak: float
+) -> None:
+  ran = next(iter(results.values())).seconds
+  names = [name for name in (_OURS, *_PEERS) if name in ran]
+  rows = [["Case", *names, "Speed-up", "Of peak", "MB", "Flax MB"]]
+  for label, result in results.items():
+    rows.append(
+      [
+        label,
+        *(timing.milliseconds(result.seconds[name]) for name in names),
+        f"{result.speed_up:.2f}x",
+        f"{result.flops / result.seconds[_OURS] / peak / 1e9:.0%}",
+        *(f"{result.temporary_bytes[n] / 1e6:.1f}" for n in (_OURS, "Flax")),
+      ]
+    )
+  mean = statistics.geometric_mean(r.speed_up for r in results.values())
+  print(f"\n{mode.capitalize()}, median ms:\n\n{timing.markdown_table(rows)}")
+  print(f"\nGeometric mean over the fastest peer: {mean:.2f}x")
+
+
+def compare_with_peers(args: argparse.Namespace) -> None:
+  peer = None
+  if args.peer_python:
+    peer = timing.Peer(args.peer_python, _HERE / "rnn_peers.py")
+  else:
+    print("PyTorch and ONNX Runtime are left out: pass --peer_python.")
+  results: dict[str, dict[str, Measurement]] = {"forward": {}, "training": {}}
+  peak = 0.0
+  for label, case in tqdm.tqdm(_SUITES[args.suite].items(), disable=None):
+    # A shared machine's speed drifts, so look for its peak all through the run.
+    peak = max(peak, float(subprocess.check_output([_HERE / "fma_peak"])))
+    for mode, by_case in results.items():
+      by_case[label] = measure(case, mode == "training", peer, args.rounds)
+  if peer:
+    peer.close()
+  print(f"FMA peak: {peak:.0f} GFLOP/s")
+  for mode, by_case in results.items():
+    print_table(mode, by_case, peak)
+  if args.chart:
+    speed_ups = {
+      mode: {label: result.speed_up for label, result in by_case.items()}
+      for mode, by_case in results.items()
+    }
+    folder = os.environ.get("BUILD_WORKING_DIRECTORY", "")
+    pathlib.Path(folder, args.chart).write_text(rnn_chart.draw(speed_ups))
 
 
 def main() -> None:
@@ -94,24 +147,20 @@ def main() -> None:
     "--peer_python",
     help="an interpreter that has torch, onnx and onnxruntime, or some of them",
   )
-  parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
-  parser.add_argument("--rounds", type=int, default=5)
+  parser.add_argument("--suite", choices=[*_SUITES, "features"], default="main")
+  parser.add_argument("--rounds", type=int, default=7)
+  parser.add_argument("--chart", help="an SVG file to draw the speed-ups in")
   args = parser.parse_args()
   if args.peer_python and not shutil.which(args.peer_python):
     parser.error(f"--peer_python={args.peer_python} is no program's full path")
+  if args.rounds < 1:
+    parser.error(f"--rounds={args.rounds} must be at least 1")
 
-  peak = float(subprocess.check_output([_HERE / "fma_peak"]))
-  simd = native.module("cpu").instruction_set()
-  print(f"jax {jax.__version__}, {simd}, FMA peak {peak:.0f} GFLOP/s")
-  peer = None
-  if args.peer_python:
-    peer = timing.Peer(args.peer_python, _HERE / "rnn_peers.py")
+  print(f"jax {jax.__version__}, {native.module('cpu').instruction_set()}")
+  if args.suite == "features":
+    rnn_features.report(args.rounds)
   else:
-    print("PyTorch and ONNX Runtime are left out: pass --peer_python.")
-  for train in (False, True):
-    report(args.shapes, train, peer, args.rounds, peak)
-  if peer:
-    peer.close()
+    compare_with_peers(args)
 
 
 if __name__ == "__main__":

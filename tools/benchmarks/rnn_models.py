@@ -26,11 +26,12 @@ class Case:
   features: int
   hidden: int
   layers: int = 1
+  bidirectional: bool = False
 
   def flops(self, train: bool) -> int:
     """Counts the matrix products alone; a backward pass has twice as many."""
-    widths = self.features + (2 * self.layers - 1) * self.hidden
-    weights = (4 if self.cell == "lstm" else 3) * self.hidden * widths
+    shapes = jax.tree.leaves(jax.eval_shape(self.params))
+    weights = sum(w.size for w in shapes if w.ndim == 2)
     return 2 * self.batch * self.steps * weights * (3 if train else 1)
 
   def x(self) -> jax.Array:
@@ -39,8 +40,8 @@ class Case:
 
   def params(self, **options: Any) -> rnn.Params:
     sizes = self.features, self.hidden
-    key = jax.random.key(0)
-    return rnn.init(key, self.cell, *sizes, num_layers=self.layers, **options)
+    options |= {"num_layers": self.layers, "bidirectional": self.bidirectional}
+    return rnn.init(jax.random.key(0), self.cell, *sizes, **options)
 
 
 def ours(params: rnn.Params, x: jax.Array, **options: Any) -> jax.Array:
@@ -67,24 +68,30 @@ def plain_cell(
 def hoisted_scan(case: Case) -> tuple[Model, Any]:
   """A `lax.scan` with the input product done beforehand, on our weights."""
 
-  def layer(w: list[jax.Array], x: jax.Array) -> jax.Array:
+  def direction(w: list[jax.Array], x: jax.Array, reverse: bool) -> jax.Array:
     def step(state: Any, from_x: jax.Array) -> tuple[Any, jax.Array]:
       state = plain_cell(case.cell, state, from_x, w[1], w[3])
       return state, state[0]
 
     zeros = jnp.zeros((case.batch, case.hidden))
-    return jax.lax.scan(step, (zeros, zeros), x @ w[0] + w[2])[1]
+    return jax.lax.scan(step, (zeros, zeros), x @ w[0] + w[2], reverse=reverse)[
+      1
+    ]
 
   def model(weights: Any, x: jax.Array) -> jax.Array:
     x = x.swapaxes(0, 1)
-    for w in weights:
-      x = layer(w, x)
+    for layer in weights:
+      x = jnp.concatenate(
+        [direction(w, x, i == 1) for i, w in enumerate(layer)], -1
+      )
     return x.swapaxes(0, 1)
 
   named = case.params().weights
   kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+  endings = ("", "_reverse")[: 1 + case.bidirectional]
   return model, [
-    [named[f"{kind}_l{i}"].T for kind in kinds] for i in range(case.layers)
+    [[named[f"{kind}_l{i}{end}"].T for kind in kinds] for end in endings]
+    for i in range(case.layers)
   ]
 
 
@@ -92,8 +99,10 @@ def flax_rnn(case: Case) -> tuple[Model, Any]:
   kind = linen.OptimizedLSTMCell if case.cell == "lstm" else linen.GRUCell
   # The default, an orthogonal matrix, takes seconds to draw.
   init = linen.initializers.lecun_normal()
-  cell = lambda: kind(case.hidden, recurrent_kernel_init=init)
-  stack = linen.Sequential([linen.RNN(cell()) for _ in range(case.layers)])
+  one = lambda: linen.RNN(kind(case.hidden, recurrent_kernel_init=init))
+  both = lambda: linen.Bidirectional(one(), one())
+  layer = both if case.bidirectional else one
+  stack = linen.Sequential([layer() for _ in range(case.layers)])
   weights = jax.jit(stack.init)(jax.random.key(0), case.x()[:1, :1])
   return lambda weights, x: jnp.asarray(stack.apply(weights, x)), weights
 

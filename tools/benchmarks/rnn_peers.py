@@ -13,13 +13,13 @@ _THREADS = len(os.sched_getaffinity(0))
 
 
 def _torch(
-  x: np.ndarray, cell: str, hidden: int, layers: int, train: bool
+  x: np.ndarray, cell: str, hidden: int, layers: int, both: bool, train: bool
 ) -> Callable[[], Any]:
   import torch
 
   torch.set_num_threads(_THREADS)
   kind = torch.nn.LSTM if cell == "lstm" else torch.nn.GRU
-  model = kind(x.shape[2], hidden, layers)
+  model = kind(x.shape[2], hidden, layers, bidirectional=both)
   inputs = torch.tensor(x, requires_grad=train)
   if not train:
     return torch.inference_mode()(lambda: model(inputs))
@@ -28,7 +28,7 @@ def _torch(
 
 
 def _onnx_runtime(
-  x: np.ndarray, cell: str, hidden: int, layers: int
+  x: np.ndarray, cell: str, hidden: int, layers: int, both: bool
 ) -> Callable[[], Any]:
   from onnx import helper
   from onnx import numpy_helper
@@ -40,26 +40,26 @@ def _onnx_runtime(
   options: dict[str, Any] = {"hidden_size": hidden}
   if cell == "gru":
     options["linear_before_reset"] = 1
-  nodes = []
-  constants = [numpy_helper.from_array(np.array([1]), "direction_axis")]
+  if both:
+    options["direction"] = "bidirectional"
+  count, nodes = 1 + both, []
+  merged = np.array([*x.shape[:2], count * hidden])
+  constants = [numpy_helper.from_array(merged, "shape")]
   for i in range(layers):
     shapes = {
-      f"W{i}": (1, rows, hidden if i else x.shape[2]),
-      f"R{i}": (1, rows, hidden),
-      f"B{i}": (1, 2 * rows),
+      f"W{i}": (count, rows, count * hidden if i else x.shape[2]),
+      f"R{i}": (count, rows, hidden),
+      f"B{i}": (count, 2 * rows),
     }
     for name, shape in shapes.items():
       value = rng.uniform(-1, 1, shape) * hidden**-0.5
       constants.append(numpy_helper.from_array(value.astype(x.dtype), name))
-    nodes += [
-      helper.make_node(
-        cell.upper(),
-        [f"x{i}", *shapes],
-        [f"y{i}"],
-        **options,
-      ),
-      helper.make_node("Squeeze", [f"y{i}", "direction_axis"], [f"x{i + 1}"]),
-    ]
+    node = helper.make_node
+    nodes.append(node(cell.upper(), [f"x{i}", *shapes], [f"y{i}"], **options))
+    if both:
+      nodes.append(node("Transpose", [f"y{i}"], [f"t{i}"], perm=[0, 2, 1, 3]))
+    source = f"t{i}" if both else f"y{i}"
+    nodes.append(node("Reshape", [source, "shape"], [f"x{i + 1}"]))
   graph = helper.make_graph(
     nodes,
     "rnn",
@@ -85,6 +85,7 @@ def prepare(
   features: int,
   hidden: int,
   layers: int,
+  bidirectional: bool,
   train: bool,
 ) -> dict[str, Callable[[], Any]]:
   """Returns a function to time for each framework that is installed."""
@@ -92,9 +93,9 @@ def prepare(
   x = np.random.default_rng(0).standard_normal((steps, batch, features), "f")
   runs = {}
   if importlib.util.find_spec("torch"):
-    runs["PyTorch"] = _torch(x, cell, hidden, layers, train)
+    runs["PyTorch"] = _torch(x, cell, hidden, layers, bidirectional, train)
   if not train and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-    runs["ONNX Runtime"] = _onnx_runtime(x, cell, hidden, layers)
+    runs["ONNX Runtime"] = _onnx_runtime(x, cell, hidden, layers, bidirectional)
   return runs
 
 
