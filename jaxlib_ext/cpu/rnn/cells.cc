@@ -38,28 +38,43 @@ struct Units {
   size_t count;
 };
 
+// An activation is one long chain of dependent instructions. So a cell is cut
+// into stages whose activations are independent, and each stage goes through a
+// whole row, which lets the processor overlap them.
 template <Pass kPass>
 struct Forward {
-  template <class U>
+  static constexpr bool kLstm =
+      kPass == Pass::kLstm || kPass == Pass::kProjectedLstm;
+  static constexpr int kStages = kLstm || kPass == Pass::kGru ? 2 : 1;
+
+  template <int kStage, class U>
   static HWY_INLINE void Run(const Record& r, U u) {
     const typename U::D d;
-    const auto sigmoid = [&](int gate) HWY_ATTR __attribute__((always_inline)) {
-      return u.Put(r.gate(gate), Sigmoid(d, u.Own(r.gate(gate))));
-    };
-    if constexpr (kPass == Pass::kLstm || kPass == Pass::kProjectedLstm) {
-      const auto i = sigmoid(0), f = sigmoid(1), o = sigmoid(3);
-      const auto g = u.Put(r.gate(2), Tanh(d, u.Own(r.gate(2))));
-      const auto c = u.Put(r.c, hn::MulAdd(f, u.Linked(r.c), i * g));
-      u.Put(kPass == Pass::kLstm ? 0 : r.extra, o * Tanh(d, c));
+    if constexpr (kLstm && kStage == 0) {
+      const auto i = Sigmoid(d, u.Own(r.gate(0)));
+      const auto f = Sigmoid(d, u.Own(r.gate(1)));
+      const auto g = Tanh(d, u.Own(r.gate(2)));
+      u.Put(r.c, hn::MulAdd(f, u.Linked(r.c), i * g));
+      u.Put(r.gate(0), i);
+      u.Put(r.gate(1), f);
+      u.Put(r.gate(2), g);
+    } else if constexpr (kLstm) {
+      const auto o = Sigmoid(d, u.Own(r.gate(3)));
+      u.Put(kPass == Pass::kLstm ? 0 : r.extra, o * Tanh(d, u.Own(r.c)));
+      u.Put(r.gate(3), o);
+    } else if constexpr (kPass == Pass::kGru && kStage == 0) {
+      const auto reset = u.Put(r.gate(0), Sigmoid(d, u.Own(r.gate(0))));
+      u.Put(r.gate(2), hn::MulAdd(reset, u.Own(r.extra), u.Own(r.gate(2))));
     } else if constexpr (kPass == Pass::kGruResetGate) {
-      u.Put(r.extra, sigmoid(0) * u.Linked(0));
+      const auto reset = u.Put(r.gate(0), Sigmoid(d, u.Own(r.gate(0))));
+      u.Put(r.extra, reset * u.Linked(0));
     } else if constexpr (kPass == Pass::kGru || kPass == Pass::kGruCandidate) {
-      auto sum = u.Own(r.gate(2));
-      if (kPass == Pass::kGru)
-        sum = hn::MulAdd(sigmoid(0), u.Own(r.extra), sum);
-      const auto z = sigmoid(1), n = u.Put(r.gate(2), Tanh(d, sum));
+      const auto z = Sigmoid(d, u.Own(r.gate(1)));
+      const auto n = Tanh(d, u.Own(r.gate(2)));
       // Not n + z * (h - n): with z = 1 this keeps h exactly.
       u.Put(0, hn::MulAdd(z, u.Linked(0), hn::NegMulAdd(z, n, n)));
+      u.Put(r.gate(1), z);
+      u.Put(r.gate(2), n);
     } else if constexpr (kPass == Pass::kTanh) {
       u.Put(0, Tanh(d, u.Own(r.gates)));
     } else {
@@ -82,7 +97,9 @@ HWY_INLINE V TanhSlope(V y) {
 
 template <Pass kPass>
 struct Backward {
-  template <class U>
+  static constexpr int kStages = 1;
+
+  template <int kStage, class U>
   static HWY_INLINE void Run(const Record& r, U u) {
     const typename U::D d;
     if constexpr (kPass == Pass::kGruResetGate) {
@@ -121,21 +138,28 @@ struct Backward {
   }
 };
 
+template <class Step, int kStage, typename T>
+HWY_INLINE void RunStage(const Record& r, T* record, const T* link,
+                         Range units) {
+  const int64_t lanes = hn::Lanes(hn::ScalableTag<T>());
+  int64_t i = units.begin;
+  for (; i + lanes <= units.end; i += lanes) {
+    Step::template Run<kStage>(r, Units<T, false>{record + i, link + i, 0});
+  }
+  if (const size_t left = units.end - i; left > 0) {
+    Step::template Run<kStage>(r, Units<T, true>{record + i, link + i, left});
+  }
+  if constexpr (kStage + 1 < Step::kStages) {
+    RunStage<Step, kStage + 1>(r, record, link, units);
+  }
+}
+
 template <class Step, typename T>
 void ForEachVector(const Block<T>& block) {
   const Record r = *block.record;  // A copy, which the stores cannot alias.
-  const int64_t lanes = hn::Lanes(hn::ScalableTag<T>());
-  const Range units = block.units;
   for (int64_t row = 0; row < block.rows; ++row) {
-    T* record = block.records + row * block.stride;
-    const T* link = block.links[row];
-    int64_t i = units.begin;
-    for (; i + lanes <= units.end; i += lanes) {
-      Step::Run(r, Units<T, false>{record + i, link + i, 0});
-    }
-    if (const size_t left = units.end - i; left > 0) {
-      Step::Run(r, Units<T, true>{record + i, link + i, left});
-    }
+    RunStage<Step, 0>(r, block.records + row * block.stride, block.links[row],
+                      block.units);
   }
 }
 
