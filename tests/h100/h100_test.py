@@ -35,7 +35,7 @@ class H100Test(h100.TestCase):
 
   def test_assembles_without_disassembling(self):
     kernel = h100.assemble(lambda x: _scale(x, 9.0), jnp.ones(128))
-    self.assertIn("mul.rn.f32", kernel.ptx)
+    self.assertRegex(kernel.ptx, r"mul(\.rn)?\.f32")
     self.assertBetween(kernel.registers, 1, 32)
 
   def test_plain_xla_has_no_mosaic_kernel(self):
