@@ -12,9 +12,9 @@ FLOATS = tuple(
 )
 
 
-def as_array(op: str, name: str, value: Any) -> jax.Array:
+def as_array(op: str, name: str, value: Any, dtype: Any = None) -> jax.Array:
   try:
-    return jnp.asarray(value)
+    return jnp.asarray(value, dtype)
   except (TypeError, ValueError):
     raise TypeError(f"{op}: {name}={value!r} is not an array.") from None
 
@@ -50,6 +50,30 @@ def check_integer(op: str, name: str, dtype: Any) -> None:
     raise TypeError(f"{op}: {name} is {dtype}, but must be an integer type.")
 
 
-def axis_names(count: int, prefix: str = "a") -> list[str]:
+def check_broadcasts(op: str, name: str, shape: Any, target: Any) -> None:
+  if len(shape) > len(target) or any(
+    n not in (1, size) for n, size in zip(shape[::-1], target[::-1])
+  ):
+    raise ValueError(
+      f"{op}: {name} has shape {shape}, which does not broadcast to {target}."
+    )
+
+
+def axis_names(count: int) -> list[str]:
   """Returns distinct names for the axes in a `make_prim` sharding rule."""
-  return [f"{prefix}{i}" for i in range(count)]
+  return [f"a{i}" for i in range(count)]
+
+
+def per_axis(
+  op: str, name: str, value: Any, rank: int, least: int
+) -> tuple[int, ...]:
+  """Returns `rank` integers of at least `least`, given one or all of them."""
+  values = as_ints(op, name, value if np.iterable(value) else [value] * rank)
+  if len(values) != rank:
+    raise ValueError(
+      f"{op}: {name}={value} has {len(values)} entries, but the window has "
+      f"{rank} axes."
+    )
+  if any(v < least for v in values):
+    raise ValueError(f"{op}: {name}={value} must be at least {least}.")
+  return values

@@ -1,6 +1,7 @@
 """The "cpu" back end: calls the kernels in jaxlib_ext/cpu/prims."""
 
 from collections.abc import Callable, Sequence
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 from .. import native
 from ..lax_utils.kernels import Kernel
+from .window import Window
 
 
 def _kernel(
@@ -99,3 +101,49 @@ SOFTMAX = _kernel(
   backward=_softmax_backward,
   residual_sharding=lambda x, axis: ", ".join([softmax_axes(x.ndim, axis)] * 2),
 )
+
+
+def _pool_call(target: str, results: Any, window: Window, *arrays: Any) -> Any:
+  return jax.ffi.ffi_call(target, results)(
+    *arrays,
+    window=np.array(
+      list(map(dataclasses.astuple, window.axes)), np.int64
+    ).ravel(),
+    channels_last=window.channels_last,
+  )
+
+
+def _pool(x: jax.Array, *, window: Window, with_offsets: bool) -> Any:
+  dtypes = (x.dtype, window.offset_dtype)[: 1 + with_offsets]
+  shape = window.output_shape(x.shape)
+  results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
+  return _pool_call("jax_ext_max_pool", results, window, x)
+
+
+def _pool_tangent(offsets: Any, dx: Any, *, window: Window) -> jax.Array:
+  result = jax.ShapeDtypeStruct(offsets.shape, dx.dtype)
+  return _pool_call("jax_ext_max_pool_tangent", result, window, offsets, dx)
+
+
+def _pool_backward(offsets: Any, dy: Any, *, window: Window) -> jax.Array:
+  result = jax.ShapeDtypeStruct(window.input_shape(dy.shape), dy.dtype)
+  return _pool_call("jax_ext_max_pool_backward", result, window, offsets, dy)
+
+
+def _pool_declines(*operands: Any, window: Window, **_: Any) -> str | None:
+  if not jnp.issubdtype(dtype := operands[-1].dtype, np.floating) or (
+    dtype.itemsize == 1
+  ):
+    return f"it has no kernel for {dtype}"
+  if len(window.axes) > 3:
+    return "the window has more than 3 axes"
+  if window.positions > 2**24:
+    return "the window has more than 2**24 positions"
+  if any(max(axis.inputs, axis.reach) > 2**27 for axis in window.axes):
+    return "a pooled axis is longer than 2**27, with its padding"
+  return None
+
+
+MAX_POOL = _kernel(_pool, _pool_declines)
+MAX_POOL_TANGENT = _kernel(_pool_tangent, _pool_declines)
+MAX_POOL_BACKWARD = _kernel(_pool_backward, _pool_declines)

@@ -241,13 +241,7 @@ def _bound(name: str, value: Any, shape: Shape, dtype: np.dtype) -> Any:
     value = np.asarray(value)
   if not isinstance(value, int):
     arguments.check_integer(op, name, value.dtype)
-    if value.ndim > len(shape) or any(
-      n not in (1, size) for n, size in zip(value.shape[::-1], shape[::-1])
-    ):
-      raise ValueError(
-        f"{op}: {name} has shape {value.shape}, which does not broadcast to "
-        f"shape={shape}."
-      )
+    arguments.check_broadcasts(op, name, value.shape, shape)
   if isinstance(value, jax.core.Tracer):
     own = jnp.iinfo(value.dtype)
     limits = np.array([max(least, own.min), min(most, own.max)], value.dtype)

@@ -15,20 +15,20 @@ from . import words
 from .words import Words
 
 # The constants of Philox4x32-10 (Salmon et al., SC 2011).
-_MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
-_KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
-_ROUNDS = 10
+MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
+KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
+ROUNDS = 10
 
 
 def philox(key: Words, counter: Words) -> Words:
   """Returns the four words of the block with this four-word counter."""
   c0, c1, c2, c3 = counter
   k0, k1 = map(jnp.asarray, key)
-  for _ in range(_ROUNDS):
-    low0, high0 = words.multiply_wide(c0, _MULTIPLIERS[0])
-    low1, high1 = words.multiply_wide(c2, _MULTIPLIERS[1])
+  for _ in range(ROUNDS):
+    low0, high0 = words.multiply_wide(c0, MULTIPLIERS[0])
+    low1, high1 = words.multiply_wide(c2, MULTIPLIERS[1])
     c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
-    k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
+    k0, k1 = k0 + KEY_STEPS[0], k1 + KEY_STEPS[1]
   return c0, c1, c2, c3
 
 

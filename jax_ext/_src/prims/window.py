@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..lax_utils import dtypes
+
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
@@ -54,6 +56,13 @@ class Window:
   def offset_dtype(self) -> np.dtype:
     return np.min_scalar_type(-self.positions)
 
+  @property
+  def index_dtype(self) -> np.dtype:
+    """A dtype for positions in a plane, and along an axis with its padding."""
+    plane = math.prod(axis.inputs for axis in self.axes)
+    sizes = [plane, *(axis.reach for axis in self.axes)]
+    return dtypes.int_dtype_for_shape(sizes, signed=True)
+
   def split(self, shape: Any) -> tuple[Any, Any]:
     """Returns the parts of `shape` before and after the pooled axes."""
     end = len(shape) - self.channels_last
@@ -66,3 +75,24 @@ class Window:
   def output_shape(self, shape: Any) -> tuple[int, ...]:
     batch, channels = self.split(shape)
     return (*batch, *(axis.outputs for axis in self.axes), *channels)
+
+
+def make_axis(
+  inputs: int,
+  taps: int,
+  stride: int,
+  dilation: int,
+  padding: tuple[int, int],
+  ceil_mode: bool,
+) -> Axis:
+  """Returns the axis with as many outputs as fit, which may be none."""
+  before, after = padding
+  room = before + inputs + after - extent(taps, dilation)
+  outputs = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
+  # Rounding up adds no window that starts past the input.
+  if ceil_mode and room % stride and (outputs - 1) * stride >= before + inputs:
+    outputs -= 1
+  outputs = max(outputs, 0)
+  # Steps that are never taken are dropped, however long.
+  stride, dilation = stride if outputs > 1 else 1, dilation if taps > 1 else 1
+  return Axis(inputs, outputs, taps, stride, dilation, before)

@@ -21,6 +21,7 @@ jax_ext_cc_library(
         "//jaxlib_ext/common:base",
         "//jaxlib_ext/cpu:memory",
         "//jaxlib_ext/cpu:parallel",
+        "//jaxlib_ext/cpu/simd:load",
         HIGHWAY,
     ],
 )
@@ -46,10 +47,29 @@ simd_library(
 )
 
 jax_ext_cc_library(
+    name = "pool",
+    srcs = [
+        "pool_backward.cc",
+        "pool_forward.cc",
+    ],
+    hdrs = [
+        "pool.h",
+        "pool_shape.h",
+    ],
+    # Each includes itself once per Highway target.
+    textual_hdrs = [
+        "pool_backward.cc",
+        "pool_forward.cc",
+    ],
+    deps = [":support"],
+)
+
+jax_ext_cc_library(
     name = "handlers",
     srcs = ["handlers.cc"],
     visibility = ["//jaxlib_ext/cpu:__pkg__"],
     deps = [
+        ":pool",
         ":random",
         ":softmax",
         "//jaxlib_ext/common:handler",

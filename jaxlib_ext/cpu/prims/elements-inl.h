@@ -12,7 +12,7 @@
 #include <type_traits>
 
 #include "hwy/highway.h"
-#include "jaxlib_ext/common/dtype.h"
+#include "jaxlib_ext/cpu/simd/load-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace jax_ext::cpu::HWY_NAMESPACE {
@@ -24,21 +24,6 @@ using Computed = std::conditional_t<sizeof(Stored) == 8, double, float>;
 
 template <typename Stored>
 using ComputeTag = hn::ScalableTag<Computed<Stored>>;
-
-// Calls `visit` with a value of the C++ type of `dtype`.
-template <typename Visit>
-HWY_INLINE auto VisitFloat(DType dtype, const Visit& visit) {
-  switch (dtype) {
-    case DType::kF16:
-      return visit(hwy::float16_t{});
-    case DType::kBF16:
-      return visit(hwy::bfloat16_t{});
-    case DType::kF32:
-      return visit(float{});
-    default:
-      return visit(double{});
-  }
-}
 
 template <class D>
 HWY_INLINE hn::Vec<D> MinusInfinity(D d) {
@@ -64,8 +49,13 @@ HWY_INLINE hn::Vec<D> Read(D d, const Stored* from,
     return HWY_LIKELY(whole) ? hn::LoadU(d, from) : hn::LoadN(d, from, count);
   } else {
     const hn::Rebind<Stored, D> narrow;
-    return hn::PromoteTo(d, HWY_LIKELY(whole) ? hn::LoadU(narrow, from)
-                                              : LoadFew(narrow, from, count));
+    const auto stored = HWY_LIKELY(whole) ? hn::LoadU(narrow, from)
+                                          : LoadFew(narrow, from, count);
+    if constexpr (std::is_integral_v<Stored>) {
+      return hn::PromoteTo(d, stored);
+    } else {
+      return Widen(d, stored);
+    }
   }
 }
 

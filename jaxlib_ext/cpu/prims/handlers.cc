@@ -11,6 +11,7 @@
 
 #include "jaxlib_ext/common/handler.h"
 #include "jaxlib_ext/cpu/memory.h"
+#include "jaxlib_ext/cpu/prims/pool.h"
 #include "jaxlib_ext/cpu/prims/random.h"
 #include "jaxlib_ext/cpu/prims/softmax.h"
 #include "jaxlib_ext/cpu/xla_thread_pool.h"
@@ -155,10 +156,93 @@ ffi::Error SoftmaxBackward(ffi::ThreadPool xla_pool, Buffer x, Buffer max,
   return ffi::Error::Success();
 }
 
-auto WithPool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+// `window` has PoolAxis's six fields for each pooled axis. `offsets` may be
+// null.
+ffi::Error ReadPool(Ints window, bool channels_last, const Buffer& x,
+                    const Buffer& values, const Buffer* offsets,
+                    PoolShape& shape) {
+  constexpr std::string_view kOp = "max_pool";
+  // As in cpu.py. They keep positions in int32 lanes, and indices in int64.
+  constexpr double kMaxLength = 1 << 30, kMaxPositions = 1 << 24;
+  constexpr double kMaxElements = int64_t{1} << 60;
+  const Ints sizes = x.dimensions();
+  const int64_t rank = window.size() / 6;
+  const int64_t first = sizes.size() - channels_last - rank;
+  if (window.size() % 6 != 0 || rank < 1 || rank > 3 || first < 0) {
+    return InvalidArgument(kOp, ": a window of ", window.size(),
+                           " numbers does not fit rank ", sizes.size(), ".");
+  }
+  JAX_EXT_RETURN_IF_ERROR(ReadDType(kOp, x, shape.dtype));
+  shape.batch = Product(sizes.begin(), sizes.begin() + first);
+  shape.channels = channels_last ? sizes.back() : 1;
+  PoolAxis* const axes[] = {&shape.d, &shape.h, &shape.w};
+  std::vector<int64_t> pooled(sizes.begin(), sizes.end());
+  double positions = 1, elements = 1.0 * shape.batch * shape.channels;
+  for (int64_t i = 0; i < rank; ++i) {
+    const int64_t* const v = &window[6 * i];
+    const PoolAxis a = {v[0], v[1], v[2], v[3], v[4], v[5]};
+    const double length = 1.0 * a.outputs * a.stride +
+                          1.0 * a.taps * a.dilation + a.inputs + a.before;
+    positions *= a.taps;
+    elements *= length;
+    if (a.inputs != sizes[first + i] || std::min(a.outputs, a.before) < 0 ||
+        std::min({a.taps, a.stride, a.dilation}) < 1 || length > kMaxLength ||
+        positions > kMaxPositions || elements > kMaxElements) {
+      return InvalidArgument(kOp, ": the window of pooled axis ", i,
+                             " is invalid or too large.");
+    }
+    *axes[3 - rank + i] = a;
+    pooled[first + i] = a.outputs;
+  }
+  JAX_EXT_RETURN_IF_ERROR(
+      CheckBuffer(kOp, "values", values, x.element_type(), AsInts(pooled)));
+  if (offsets == nullptr) return ffi::Error::Success();
+  constexpr ffi::DataType kOffsetTypes[] = {ffi::S8, ffi::S16, ffi::S32};
+  return CheckBuffer(kOp, "offsets", *offsets,
+                     kOffsetTypes[shape.OffsetBytes() / 2], AsInts(pooled));
+}
+
+// Offsets are the optional second result.
+ffi::Error Pool(ffi::ThreadPool xla_pool, Ints window, bool channels_last,
+                Buffer x, Output values, ffi::RemainingRets rest) {
+  std::optional<Output> offsets;
+  if (rest.size() > 1) return InvalidArgument("max_pool: too many results.");
+  if (!rest.empty()) {
+    ffi::ErrorOr<Output> found = rest.get<Buffer>(0);
+    if (found.has_error()) return found.error();
+    offsets = *found;
+  }
+  PoolShape shape;
+  JAX_EXT_RETURN_IF_ERROR(ReadPool(window, channels_last, x, *values,
+                                   offsets ? &**offsets : nullptr, shape));
+  XlaThreadPool pool(xla_pool);
+  Team team(pool);
+  MaxPool(team, shape, x.untyped_data(), Writable(values),
+          offsets ? Writable(*offsets) : nullptr);
+  return ffi::Error::Success();
+}
+
+template <bool kBackward>
+ffi::Error PoolDerivative(ffi::ThreadPool xla_pool, Ints window,
+                          bool channels_last, Buffer offsets, Buffer from,
+                          Output to) {
+  PoolShape shape;
+  JAX_EXT_RETURN_IF_ERROR(ReadPool(window, channels_last,
+                                   kBackward ? *to : from,
+                                   kBackward ? from : *to, &offsets, shape));
+  XlaThreadPool pool(xla_pool);
+  Team team(pool);
+  const auto run = kBackward ? MaxPoolBackward : MaxPoolTangent;
+  return run(team, shape, offsets.untyped_data(), from.untyped_data(),
+             Writable(to))
+             ? ffi::Error::Success()
+             : OutOfMemory("max_pool");
+}
+
+auto WithThreads() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRandom, Random,
-                              WithPool()
+                              WithThreads()
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
                                   .Attr<Ints>("shape")
@@ -167,7 +251,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRandom, Random,
 JAX_EXT_REGISTER_HANDLER("random", JaxExtRandom);
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRandint, Randint,
-                              WithPool()
+                              WithThreads()
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
@@ -176,13 +260,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtRandint, Randint,
                                   .Ret<Buffer>());
 JAX_EXT_REGISTER_HANDLER("randint", JaxExtRandint);
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    JaxExtSoftmax, Softmax,
-    WithPool().Arg<Buffer>().Attr<int64_t>("axis").Ret<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtSoftmax, Softmax,
+                              WithThreads()
+                                  .Arg<Buffer>()
+                                  .Attr<int64_t>("axis")
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>());
 JAX_EXT_REGISTER_HANDLER("online_softmax", JaxExtSoftmax);
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtSoftmaxBackward, SoftmaxBackward,
-                              WithPool()
+                              WithThreads()
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
@@ -190,6 +277,25 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxExtSoftmaxBackward, SoftmaxBackward,
                                   .Attr<int64_t>("axis")
                                   .Ret<Buffer>());
 JAX_EXT_REGISTER_HANDLER("online_softmax_backward", JaxExtSoftmaxBackward);
+
+auto WithWindow() {
+  return WithThreads().Attr<Ints>("window").Attr<bool>("channels_last");
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    JaxExtMaxPool, Pool,
+    WithWindow().Arg<Buffer>().Ret<Buffer>().RemainingRets());
+JAX_EXT_REGISTER_HANDLER("max_pool", JaxExtMaxPool);
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    JaxExtMaxPoolTangent, PoolDerivative<false>,
+    WithWindow().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
+JAX_EXT_REGISTER_HANDLER("max_pool_tangent", JaxExtMaxPoolTangent);
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    JaxExtMaxPoolBackward, PoolDerivative<true>,
+    WithWindow().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
+JAX_EXT_REGISTER_HANDLER("max_pool_backward", JaxExtMaxPoolBackward);
 
 }  // namespace
 }  // namespace jax_ext::cpu

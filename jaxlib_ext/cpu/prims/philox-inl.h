@@ -49,6 +49,7 @@ inline HWY_NOINLINE void Blocks(const uint32_t* key, uint64_t first,
   const auto m0 = hn::Set(d32, 0xD2511F53u), m1 = hn::Set(d32, 0xCD9E8D57u);
   for (int64_t block = 0; block < count; block += kChains * kLanes) {
     V c[kChains][4];
+    HWY_UNROLL(2)
     for (int i = 0; i < kChains; ++i) {
       c[i][0] = hn::Add(hn::Iota(d, 0), hn::Set(d, first + block + i * kLanes));
       c[i][1] = hn::ShiftRight<32>(c[i][0]);
@@ -56,7 +57,9 @@ inline HWY_NOINLINE void Blocks(const uint32_t* key, uint64_t first,
     }
     HWY_UNROLL(10)
     for (int round = 0; round < kRounds; ++round) {
-      for (V* w : c) {
+      HWY_UNROLL(2)
+      for (int i = 0; i < kChains; ++i) {
+        V* const w = c[i];
         const V p0 = hn::MulEven(hn::BitCast(d32, w[0]), m0);
         const V p1 = hn::MulEven(hn::BitCast(d32, w[2]), m1);
         w[0] = hn::Xor3(w[1], keys[round][0], hn::ShiftRight<32>(p1));
@@ -65,8 +68,10 @@ inline HWY_NOINLINE void Blocks(const uint32_t* key, uint64_t first,
         w[3] = p0;
       }
     }
+    HWY_UNROLL(2)
     for (int i = 0; i < kChains; ++i) {
       V pairs[2];
+      HWY_UNROLL(2)
       for (int half = 0; half < 2; ++half) {
         pairs[half] = hn::BitCast(
             d, hn::InterleaveEven(d32, hn::BitCast(d32, c[i][2 * half]),
@@ -241,12 +246,13 @@ void FillIntegers(const uint32_t* key, uint64_t first, int64_t count,
   philox::ForEachTile<kWords>(
       key, first, count,
       [=](const uint32_t* words, int64_t done, int64_t size) HWY_ATTR {
-        const Wide range = Wide{span} + 1;
+        const Wide range = Wide{static_cast<Word>(span)} + 1;
+        T* const to = out + done;
         for (int64_t i = 0; i < size; ++i) {
           Word x[2];
           std::memcpy(x, words + i * kWords, sizeof(x));
           const Wide high = x[1] * range + (x[0] * range >> kWidth);
-          out[done + i] = static_cast<T>(low + (high >> kWidth));
+          to[i] = static_cast<T>(low + (high >> kWidth));
         }
       });
 }

@@ -35,7 +35,7 @@ void FloatRunOf(const uint32_t* key, uint64_t first, int64_t count, bool normal,
 
 void FloatRun(const uint32_t* key, uint64_t first, int64_t count, bool normal,
               DType dtype, void* out) {
-  VisitFloat(dtype, [&](auto type) {
+  WithStoredType<double>(dtype, [&](auto type) {
     FloatRunOf(key, first, count, normal, static_cast<decltype(type)*>(out));
   });
 }

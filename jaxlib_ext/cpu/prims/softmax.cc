@@ -176,6 +176,10 @@ void ReduceSegments(Team& team, const SoftmaxInput& in, int64_t segment,
   ParallelRanges(
       team, in.outer * segments * tiles, elements, [&](Range range, int) {
         for (int64_t i = range.begin; i < range.end; ++i) {
+          if (in.inner == 1 && segments == 1) {  // Spares short rows divisions.
+            ReduceRow(x + i * in.length, in.length, maxima + i, sums + i);
+            continue;
+          }
           const int64_t slab = i / tiles, column = i % tiles * kTileColumns;
           const int64_t row = slab % segments * segment;
           const int64_t rows = std::min(segment, in.length - row);
@@ -293,16 +297,18 @@ void BackwardOf(Team& team, const SoftmaxInput& in, const T* max,
 }  // namespace
 
 bool SoftmaxForward(Team& team, const SoftmaxInput& in, void* max, void* sum) {
-  return VisitFloat(in.dtype, [&](auto type) {
+  bool ok = false;
+  WithStoredType<double>(in.dtype, [&](auto type) {
     using T = Computed<decltype(type)>;
-    return ForwardOf<decltype(type)>(team, in, static_cast<T*>(max),
-                                     static_cast<T*>(sum));
+    ok = ForwardOf<decltype(type)>(team, in, static_cast<T*>(max),
+                                   static_cast<T*>(sum));
   });
+  return ok;
 }
 
 void SoftmaxBackward(Team& team, const SoftmaxInput& in, const void* max,
                      const void* d_peak, const void* d_sum, void* dx) {
-  VisitFloat(in.dtype, [&](auto type) {
+  WithStoredType<double>(in.dtype, [&](auto type) {
     using T = const Computed<decltype(type)>;
     BackwardOf(team, in, static_cast<T*>(max), static_cast<T*>(d_peak),
                static_cast<T*>(d_sum), static_cast<decltype(type)*>(dx));
