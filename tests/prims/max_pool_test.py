@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ext import nn
 from jax_ext import prims
-from jax_ext._src.nn import pooling as nn
 from tests import test_util
 from tests.prims import util
 
