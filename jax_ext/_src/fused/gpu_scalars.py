@@ -240,7 +240,7 @@ def _words(seed: Sequence[Scalar], index: Scalar, count: int) -> list[Scalar]:
     low0, high0 = to_words(convert(c0, I64) * streams.MULTIPLIERS[0])
     low1, high1 = to_words(convert(c2, I64) * streams.MULTIPLIERS[1])
     c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
-    k0, k1 = k0 + streams.KEY_STEPS[0], k1 + streams._KEY_STEPS[1]
+    k0, k1 = k0 + streams.KEY_STEPS[0], k1 + streams.KEY_STEPS[1]
   return [c0, c1, c2, c3]
 
 
