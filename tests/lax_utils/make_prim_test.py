@@ -243,7 +243,7 @@ class MakePrimTest(test_util.TestCase):
     self.assert_runs_on("fast", _grad(op), _X, _W)
     self.assert_runs_on("xla", _grad(op), _X[:2], _W)
     named = functools.partial(op, implementation="fast")
-    for function in (named, _grad(named)):
+    for function in (named, jax.grad(lambda *args: named(*args).sum())):
       with self.assertRaisesRegex(ValueError, "layer: .*too few rows"):
         jax.jit(function)(_X[:2], _W)
 

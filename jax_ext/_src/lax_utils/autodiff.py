@@ -146,6 +146,9 @@ def forward_jvp(
   """
   call, active = stage.call, _active(tangents)
   candidates = call.candidates()
+  if not candidates:
+    # Here and not at lowering: under grad, the results may be dead by then.
+    call.refuse_named_kernel()
   if not any(active) or not any(map(is_inexact, call.results)):
     results, inexact = primitives.bind(stage, levels, *primals), []
   elif call.op.transpose and not any(active[:-1]):
@@ -155,7 +158,7 @@ def forward_jvp(
     results, inexact = _native_jvp(stage, levels, primals, tangents)
   else:
     results, inexact = _reference_jvp(stage, levels, primals, tangents)
-    if candidates or call.implementation not in (None, "xla"):
+    if candidates:
       results = primitives.bind(stage, levels, *primals)
   return results, _with_zeros(inexact, results)
 

@@ -121,6 +121,12 @@ class Call:
       if kernel.allowed_by(self.implementation) and not self.declines(kernel)
     ]
 
+  def refuse_named_kernel(self) -> None:
+    """Raises if `implementation` names a kernel that declines the operands."""
+    for kernel in self.op.kernels:
+      if kernel.name == self.implementation:
+        self.choose(kernels.Target((kernel.platform,), None))
+
   def choose(self, target: kernels.Target) -> kernels.Choice:
     return kernels.choose(
       self.op.name,

@@ -73,6 +73,15 @@ void TransposeRows(const Stored* from, int64_t stride, int64_t rows,
   constexpr int64_t kBlock = 16 / sizeof(T);
   int64_t k = 0;
   for (; rows >= kLanes && k + kBlock <= length; k += kBlock) {
+    // The rows are too short for the hardware to prefetch. Fetch the next ones
+    // as fast as these are read, taking turns among them.
+    constexpr int64_t kLine = 64 / sizeof(Stored);
+    constexpr int64_t kTurn = std::max<int64_t>(1, kLanes * kBlock / kLine);
+    const int64_t row = kLanes + k / kBlock * kTurn % kLanes;
+#pragma GCC unroll 4
+    for (int64_t i = row; i < row + kTurn; ++i) {
+      __builtin_prefetch(from + i * stride + k);
+    }
     TransposeBlock(d, from + k, stride, to + k * to_stride, to_stride);
   }
   for (; k < length; ++k) {
