@@ -4,6 +4,7 @@ jax_ext_test(
     name = "short_examples_test",
     platforms = ["cpu"],
     deps = [
+        "//tools/examples:fused_loss",
         "//tools/examples:recurrent_policy",
         "//tools/examples:stream_torch",
     ],

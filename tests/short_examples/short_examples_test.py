@@ -2,11 +2,14 @@
 
 import contextlib
 import io
+import re
 
 from absl.testing import parameterized
 import jax
+import numpy as np
 
 from tests import test_util
+from tools.examples import fused_loss
 from tools.examples import recurrent_policy
 from tools.examples import stream_torch
 
@@ -15,8 +18,37 @@ def _figures(main, *args):
   """Runs an example, and returns its `name: number` lines."""
   with contextlib.redirect_stdout(io.StringIO()) as output:
     main(*args)
-  lines = (line.split(": ") for line in output.getvalue().splitlines())
+  lines = re.findall(r"(?m)^(.+): (\d[\d.e+-]*)$", output.getvalue())
   return {name: float(value) for name, value in lines}
+
+
+class FusedLossTest(test_util.TestCase):
+  def test_values_and_gradients(self):
+    logits = 3 * self.rng.normal(size=(5, 33))
+    labels = np.int32([0, 32, 7, 7, 16])
+
+    def exact(logits):
+      p = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+      target = 0.9 * np.eye(33)[labels] + 0.1 / 33
+      return -(target * (1 - p) ** 2 * np.log(p)).sum(-1).mean()
+
+    # Complex steps give derivatives to float64's precision.
+    steps = 1e-20j * np.eye(logits.size).reshape(-1, *logits.shape)
+    gradient = np.array([exact(logits + step).imag * 1e20 for step in steps])
+    step = fused_loss.with_gradient(fused_loss.fused_focal_loss)
+    self.assert_runs_on("cpu", step, np.float32(logits), labels)
+    self.assert_close(
+      step(np.float32(logits), labels),
+      (exact(logits), gradient.reshape(logits.shape)),
+      rtol=1e-5,
+      atol=1e-6,
+    )
+
+  def test_needs_no_full_size_temporary(self):
+    figures = _figures(fused_loss.main)
+    self.assertAlmostEqual(figures["fused loss"], figures["plain loss"], 3)
+    logits_mb = fused_loss.EXAMPLES * fused_loss.CLASSES * 4 / 1e6
+    self.assertLess(figures["fused temporary MB"], logits_mb / 10)
 
 
 class RecurrentPolicyTest(test_util.TestCase):
