@@ -5,7 +5,7 @@ import shutil
 from tests.slow import support
 from tools.toolchain import environments
 
-# Only the last line is for jax_ext. With no `-c opt`, the build is much quicker.
+# Only the last line is for jax_ext. Without `-c opt`, the build is quicker.
 _BAZELRC = f"""
 common --noenable_bzlmod
 common --repository_disable_download
