@@ -1,6 +1,7 @@
 """Writes a kernel as the text that jaxlib_ext/cpu/fused/plan.h describes."""
 
 from collections.abc import Mapping, Sequence
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,10 +10,27 @@ from .. import native
 from ..lax_utils import kernels
 from .graph import TYPE_NAMES
 from .launch import Launch
+from .stage import Instruction
 from .stage import Stage
 
 # Half of a small L2 cache may hold the values that one sweep leaves the next.
 _KEPT_BYTES = 256 << 10
+
+
+def _with_exp_sub(stage: Stage) -> Stage:
+  """Makes `exp(a - b)` one loop, as it is the heart of every softmax."""
+
+  def merged(at: Instruction) -> Instruction:
+    if at.op != "exp" or not at.wide:
+      return at
+    inner = stage.instructions[at.args[0]]
+    if inner.op != "sub":
+      return at
+    return dataclasses.replace(at, op="exp_sub", args=inner.args)
+
+  # A sweep leaves out the subtraction if nothing else reads it.
+  code = list(map(merged, stage.instructions))
+  return dataclasses.replace(stage, instructions=code)
 
 
 def _statements(
@@ -93,7 +111,7 @@ def _run(launch: Launch) -> Sequence[jax.Array]:
   text = "".join(
     " ".join(map(str, statement)) + ";"
     for stage in launch.kernel.stages
-    for statement in _statements(stage, buffers, origin)
+    for statement in _statements(_with_exp_sub(stage), buffers, origin)
   )
   call = jax.ffi.ffi_call("jax_ext_fused", list(results.values()))
   return call(*arrays, plan=text)

@@ -164,6 +164,7 @@ UNARY(Floor, hn::Floor(a));
 UNARY(Ceil, hn::Ceil(a));
 UNARY(Rint, hn::Round(a));
 UNARY(Exp, FullExp(d, a));
+BINARY(ExpOfDifference, FullExp(d, hn::Sub(a, b)));
 UNARY(Expm1, FullExpm1(d, a));
 UNARY(Log, FullLog(d, a));
 UNARY(Log1p, FullLog1p(d, a));
@@ -401,6 +402,8 @@ void RegisterFloat(OpTable& table) {
   r.Function<Ceil, T>("ceil");
   r.Function<Rint, T>("rint");
   r.Function<Exp, T>("exp");
+  r.Map("exp_sub", 2, MapVectors<ExpOfDifference, false, T, T, T, T>)
+      .prefetches = true;
   r.Function<Expm1, T>("expm1");
   r.Function<Log, T>("log");
   r.Function<Log1p, T>("log1p");
