@@ -35,3 +35,17 @@ jax_ext_cc_test(
         "//tests/cc:thread_pools",
     ],
 )
+
+jax_ext_test(
+    name = "fused_gpu_test",
+    srcs = [
+        "fused_gpu_test.py",
+        "gpu_model.py",
+    ],
+    platforms = ["cpu"],
+    deps = [
+        ":cases",
+        "//jax_ext:nn",
+        "//tests/h100",
+    ],
+)
