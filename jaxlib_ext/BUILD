@@ -10,7 +10,11 @@ py_library(
 py_library(
     name = "jaxlib_ext",
     visibility = ["//visibility:public"],
-    deps = ["//jaxlib_ext/cpu"],
+    deps = ["//jaxlib_ext/cpu"] + select({
+        "//tools:cuda": ["//jaxlib_ext/cuda"],
+        "//tools:rocm": ["//jaxlib_ext/rocm"],
+        "//conditions:default": [],
+    }),
 )
 
 wheel(

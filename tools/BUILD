@@ -9,3 +9,16 @@ config_setting(
     name = "rocm",
     define_values = {"jax_ext_gpu": "rocm"},
 )
+
+py_library(
+    name = "gpu_report",
+    srcs = ["gpu_report.py"],
+)
+
+# No platform has it. The one in @platforms would download a repository.
+constraint_setting(name = "compatibility")
+
+constraint_value(
+    name = "incompatible",
+    constraint_setting = ":compatibility",
+)

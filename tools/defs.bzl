@@ -1,6 +1,6 @@
 """The macros that jax_ext's BUILD files use."""
 
-load(":hooks.bzl", "HIGHWAY", "PYBIND11", "py_deps")
+load(":hooks.bzl", "GPU_PLUGIN", "HIGHWAY", "PYBIND11", "py_deps")
 
 # Kernels write FMA where they mean it: contraction elsewhere would make the
 # bits depend on what the compiler inlines.
@@ -73,12 +73,13 @@ def jax_ext_test(
             name = "{}_{}".format(name, platform),
             srcs = srcs or [name + ".py"],
             main = name + ".py",
-            deps = deps + [Label("//tests:test_util")] + py_deps("absl", "jax", "numpy"),
+            deps = deps + [Label("//tests:test_util")] + py_deps("absl", "jax", "numpy") +
+                   (GPU_PLUGIN if on_gpu else []),
             env = {"JAX_PLATFORMS": platform + ",cpu" if on_gpu else "cpu"} | env,
             tags = tags + [platform] + (["exclusive", "requires-gpu"] if on_gpu else []),
             target_compatible_with = select({
                 Label("//tools:" + platform): [],
-                "//conditions:default": ["@platforms//:incompatible"],
+                "//conditions:default": [Label("//tools:incompatible")],
             }) if on_gpu else [],
             **kwargs
         )

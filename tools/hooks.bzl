@@ -8,6 +8,13 @@ PYBIND11 = Label("@jax_ext_pybind11//:pybind11")
 ROCM_HEADERS = Label("@jax_ext_rocm//:headers")
 XLA_FFI = Label("@jax_ext_xla//:ffi")
 
+# JAX's plugin for the GPU variant being built, and the libraries that it loads.
+GPU_PLUGIN = select({
+    Label("//tools:cuda"): [Label("@jax_ext_pypi_cuda//:packages")],
+    Label("//tools:rocm"): [Label("@jax_ext_pypi_rocm//:packages")],
+    "//conditions:default": [],
+})
+
 # The interpreter that the extension modules are compiled for.
 PYTHON_VERSION = _PYTHON_VERSION
 

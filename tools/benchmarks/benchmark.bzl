@@ -1,6 +1,6 @@
 """A benchmark program."""
 
-load("//tools:hooks.bzl", "py_deps")
+load("//tools:hooks.bzl", "GPU_PLUGIN", "py_deps")
 
 def benchmark(name):
     """Makes `<name>.py` and the files `<name>_*.py` a program."""
@@ -8,5 +8,6 @@ def benchmark(name):
         name = name,
         srcs = [name + ".py"] + native.glob([name + "_*.py"], allow_empty = True),
         data = [":fma_peak"],
-        deps = [":timing", "//jax_ext"] + py_deps("flax", "jax", "numpy", "optax", "tqdm"),
+        deps = [":timing", "//jax_ext"] + ([":rnn"] if name == "gpu" else []) +
+               py_deps("flax", "jax", "numpy", "optax", "tqdm") + GPU_PLUGIN,
     )

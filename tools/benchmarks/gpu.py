@@ -1,0 +1,109 @@
+"""Times GPU RNN training beside a scan, jax.experimental.rnn and PyTorch."""
+
+import argparse
+import dataclasses
+import pathlib
+import shutil
+from typing import Any
+
+import jax
+from jax.experimental import rnn as experimental
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ext
+from jax_ext import rnn
+from tools.benchmarks import rnn as cpu_benchmark
+from tools.benchmarks import rnn_models
+from tools.benchmarks import timing
+from tools.benchmarks.rnn_models import Case
+
+_OURS = "jax_ext"
+_BACKENDS = {"cuda": "cudnn", "rocm": "miopen", "cpu": "cpu"}
+# Each peer's time over ours should be at least this.
+_TARGETS = {"scan": 3.0, "jax.experimental.rnn": 1.0, "PyTorch": 1 / 1.05}
+
+
+def _experimental(case: Case) -> tuple[rnn_models.Model, Any]:
+  sizes = case.features, case.hidden, case.layers
+
+  def model(weights: jax.Array, x: jax.Array) -> jax.Array:
+    zeros = jnp.zeros((case.layers, case.batch, case.hidden))
+    lengths = jnp.full(case.batch, case.steps, jnp.int32)
+    args = x, zeros, zeros, weights, lengths
+    return experimental.lstm(*args, *sizes, 0.0, False)[0]
+
+  return model, experimental.init_lstm_weight(jax.random.key(0), *sizes, False)
+
+
+def measure(
+  case: Case, platform: str, peer: timing.Peer | None, rounds: int
+) -> dict[str, float]:
+  """Returns each framework's seconds for a forward and a backward pass."""
+
+  def ours(params: rnn.Params, x: jax.Array) -> jax.Array:
+    return rnn.apply(params, x, implementation=_BACKENDS[platform])[0]
+
+  x = case.x()
+  models = {_OURS: (ours, case.params()), "scan": rnn_models.hoisted_scan(case)}
+  # A fast wrong answer would not count. Both sides may round to TF32.
+  got, want = (jax.jit(model)(w, x) for model, w in models.values())
+  np.testing.assert_allclose(got, want, atol=5e-3)
+  if case.cell == "lstm" and platform != "cpu":
+    models["jax.experimental.rnn"] = _experimental(case)
+  samplers = {
+    name: rnn_models.compile_model(*model, x, train=True).sampler
+    for name, model in models.items()
+  }
+  if peer:
+    device = "cpu" if platform == "cpu" else "cuda"  # ROCm's too, in PyTorch.
+    samplers |= peer.samplers(**dataclasses.asdict(case), device=device)
+  return timing.medians(samplers, rounds=rounds, seconds=0.05)
+
+
+def _beside(seconds: dict[str, float], peer: str) -> str:
+  if peer not in seconds:
+    return timing.milliseconds(None)
+  ratio = seconds[peer] / seconds[_OURS]
+  verdict = "" if ratio >= _TARGETS[peer] else ", short"
+  return f"{timing.milliseconds(seconds[peer])} ({ratio:.2f}x{verdict})"
+
+
+def main() -> None:
+  shapes = cpu_benchmark.SHAPES
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("--peer_python", help="an interpreter that has torch")
+  parser.add_argument("--shapes", nargs="+", choices=shapes, default=[*shapes])
+  parser.add_argument("--rounds", type=int, default=5)
+  args = parser.parse_args()
+  peer = None
+  if args.peer_python:
+    if not shutil.which(args.peer_python):
+      parser.error(f"--peer_python={args.peer_python} is not a program")
+    script = pathlib.Path(__file__).with_name("gpu_peers.py")
+    peer = timing.Peer(args.peer_python, script)
+
+  platform = jax_ext.explain(lambda: None).platform
+  rows = [["Case", _OURS, *_TARGETS]]
+  for shape in args.shapes:
+    for cell in ("lstm", "gru"):
+      seconds = measure(Case(cell, *shapes[shape]), platform, peer, args.rounds)
+      rows.append(
+        [
+          f"{shape} {cell.upper()}",
+          timing.milliseconds(seconds[_OURS]),
+          *(_beside(seconds, name) for name in _TARGETS),
+        ]
+      )
+  print(
+    f"jax {jax.__version__}, {_BACKENDS[platform]} on "
+    f"{jax.devices()[0].device_kind}. Training in float32, median ms, and in "
+    "brackets our speed-up:\n"
+  )
+  print(timing.markdown_table(rows))
+  if peer:
+    peer.close()
+
+
+if __name__ == "__main__":
+  main()
