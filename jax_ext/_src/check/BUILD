@@ -1,4 +1,12 @@
 py_library(
     name = "check",
+    srcs = glob(["*.py"]),
     visibility = ["//jax_ext:__subpackages__"],
+    deps = [
+        "//jax_ext:fused",
+        "//jax_ext:hopper",
+        "//jax_ext:nn",
+        "//jax_ext:prims",
+        "//jax_ext:rnn",
+    ],
 )

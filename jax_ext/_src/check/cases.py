@@ -1,0 +1,139 @@
+"""A small call of each op that has a fast back end."""
+
+from collections.abc import Callable, Mapping
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ... import fused
+from ... import hopper
+from ... import nn
+from ... import prims
+from ... import rnn
+
+_RNN = {"cpu": "cpu", "cuda": "cudnn", "rocm": "miopen"}
+_FUSED = {"cpu": "cpu", "cuda": "gpu"}
+_CPU = {"cpu": "cpu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+  """One comparison of a back end with the reference.
+
+  Attributes:
+    name: What the table calls it.
+    backends: The fast back end on each platform that has one.
+    function: Takes the arguments and `implementation=`.
+    arguments: Makes them. Every float among them gets a gradient.
+    tolerance: The error allowed, relative to an array's largest value.
+  """
+
+  name: str
+  backends: Mapping[str, str]
+  function: Callable[..., Any]
+  arguments: Callable[[], tuple[Any, ...]] = tuple
+  tolerance: float = 2e-5
+
+
+def _normal(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+  return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def _rnn(
+  cell: str,
+  features: str,
+  *,
+  dtype: Any = np.float32,
+  bidirectional: bool = False,
+  **options: Any,
+) -> Case:
+  def arguments() -> tuple[Any, ...]:
+    init = functools.partial(
+      rnn.init, cell=cell, input_size=12, hidden_size=40, num_layers=2
+    )
+    shapes = jax.eval_shape(
+      lambda: init(jax.random.key(0), bidirectional=bidirectional)
+    )
+    rng = np.random.default_rng(0)
+    draw = lambda w: rng.uniform(-0.2, 0.2, w.shape).astype(dtype)
+    return jax.tree.map(draw, shapes), _normal(4, 9, 12, dtype=dtype)
+
+  def function(params: Any, x: Any, implementation: str) -> Any:
+    return rnn.apply(
+      params, x, key=jax.random.key(0), implementation=implementation, **options
+    )
+
+  # A vendor's library may round a half state at every step.
+  tolerance = 2e-5 if dtype == np.float32 else 8 * float(jnp.finfo(dtype).eps)
+  return Case(f"rnn {cell}, {features}", _RNN, function, arguments, tolerance)
+
+
+def _layer_norm(x: Any, scale: Any, implementation: str) -> Any:
+  @fused.fused(implementation=implementation)
+  def region(x: Any, scale: Any) -> Any:
+    centred = x - x.mean(-1, keepdims=True)
+    variance = jnp.square(centred).mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt(variance + 1e-5) * scale[None]
+
+  return region(x, scale)
+
+
+def _random(implementation: str) -> Any:
+  seed = np.array([1, 2], np.uint32)
+  return (
+    prims.random(seed, (1001,), implementation=implementation),
+    prims.randint(seed, (1001,), -5, 1000, implementation=implementation),
+  )
+
+
+def _rows() -> tuple[Any, ...]:
+  return (_normal(24, 1000),)
+
+
+CASES = (
+  _rnn(
+    "lstm", "two directions, lengths", bidirectional=True, lengths=[9, 0, 4, 1]
+  ),
+  _rnn("lstm", "float16", dtype=np.float16),
+  _rnn("gru", "dropout", dropout=0.25),
+  _rnn("tanh", "lengths", lengths=[2, 8, 5, 5]),
+  _rnn("relu", "time-major", time_major=True),
+  Case(
+    "fused layer norm", _FUSED, _layer_norm, lambda: (*_rows(), _normal(1000))
+  ),
+  Case("nn.softmax", _FUSED, nn.softmax, _rows),
+  Case(
+    "nn.cross_entropy",
+    _FUSED,
+    functools.partial(nn.cross_entropy, labels=np.arange(24) * 41),
+    _rows,
+  ),
+  Case(
+    "prims.max_pool_with_offsets",
+    _CPU,
+    functools.partial(
+      prims.max_pool_with_offsets, kernel_size=(3, 3), stride=2, padding=1
+    ),
+    lambda: (_normal(2, 19, 13, 15),),
+  ),
+  Case("prims.random, randint", _CPU, _random, tolerance=0),
+  Case(
+    "prims.prepare_softmax_online",
+    _CPU,
+    functools.partial(prims.prepare_softmax_online, axis=-1),
+    _rows,
+  ),
+  Case(
+    "hopper.matmul",
+    {"cuda": "gpu"},
+    hopper.matmul,
+    lambda: tuple(
+      _normal(*s, dtype=jnp.bfloat16) for s in ((200, 328), (328, 264))
+    ),
+    tolerance=2.0**-6,
+  ),
+)
