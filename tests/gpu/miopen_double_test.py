@@ -1,0 +1,45 @@
+"""The "miopen" back end on a host double of MIOpen."""
+
+from absl.testing import parameterized
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ext._src.rnn.backends import vendor
+from tests import test_util
+from tests.gpu import double_suite
+from tests.gpu import vendor_contract
+from tests.rnn.cases import Case
+
+
+class MiopenContractTest(double_suite.OnDouble, vendor_contract.VendorContract):
+  implementation, vendor = "miopen", vendor.MIOPEN
+
+  def test_a_float16_state_sticks(self):
+    self.assertEqual(self.count_ones(3000, jnp.float16, jnp.float16), 2048)
+
+  def test_bfloat16_runs_in_float32(self):
+    self.assertEqual(self.count_ones(512, jnp.bfloat16, jnp.bfloat16), 512)
+
+
+class MiopenTest(double_suite.DoubleSuite):
+  vendor = vendor.MIOPEN
+
+  @parameterized.parameters(
+    (Case(proj_size=3), "no projection"),
+    (Case(dtype="float64"), "only float32 and float16"),
+    (Case(batch=257, steps=256), "passes 65536, and it is 65792"),
+  )
+  def test_declines(self, case, reason):
+    with jax.enable_x64(case.dtype == "float64"):
+      self.assertIn(reason, self.reason(case))
+
+  def test_vmap_cannot_merge_its_way_past_the_limit(self):
+    params, _ = self.network()
+    x = jax.ShapeDtypeStruct((2, 200, 200, 4), np.float32)
+    with self.assertRaisesRegex(NotImplementedError, "it is 80000"):
+      jax.jit(jax.vmap(self.apply, (None, 0))).lower(params, x)
+
+
+if __name__ == "__main__":
+  test_util.main()
