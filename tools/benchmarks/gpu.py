@@ -13,12 +13,19 @@ import numpy as np
 
 import jax_ext
 from jax_ext import rnn
-from tools.benchmarks import rnn as cpu_benchmark
 from tools.benchmarks import rnn_models
 from tools.benchmarks import timing
 from tools.benchmarks.rnn_models import Case
 
 _OURS = "jax_ext"
+# Batch, steps, features, hidden size, layers.
+_SHAPES = {
+  "rl": (32, 128, 64, 64, 1),
+  "speech": (16, 200, 256, 256, 2),
+  "lm": (64, 50, 512, 512, 2),
+  "long": (64, 500, 256, 512, 3),
+  "large": (128, 100, 1024, 1024, 2),
+}
 _BACKENDS = {"cuda": "cudnn", "rocm": "miopen", "cpu": "cpu"}
 # Each peer's time over ours should be at least this.
 _TARGETS = {"scan": 3.0, "jax.experimental.rnn": 1.0, "PyTorch": 1 / 1.05}
@@ -70,10 +77,9 @@ def _beside(seconds: dict[str, float], peer: str) -> str:
 
 
 def main() -> None:
-  shapes = cpu_benchmark.SHAPES
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--peer_python", help="an interpreter that has torch")
-  parser.add_argument("--shapes", nargs="+", choices=shapes, default=[*shapes])
+  parser.add_argument("--shapes", nargs="+", choices=_SHAPES, default=_SHAPES)
   parser.add_argument("--rounds", type=int, default=5)
   args = parser.parse_args()
   peer = None
@@ -87,7 +93,8 @@ def main() -> None:
   rows = [["Case", _OURS, *_TARGETS]]
   for shape in args.shapes:
     for cell in ("lstm", "gru"):
-      seconds = measure(Case(cell, *shapes[shape]), platform, peer, args.rounds)
+      case = Case(cell, *_SHAPES[shape])
+      seconds = measure(case, platform, peer, args.rounds)
       rows.append(
         [
           f"{shape} {cell.upper()}",
