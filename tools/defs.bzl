@@ -67,14 +67,15 @@ def jax_ext_test(
       **kwargs: Passed to py_test.
     """
     kwargs.setdefault("timeout", "long")
+    usual = [Label("//tests:test_util")] + py_deps("absl", "jax", "numpy")
+    deps = deps + [dep for dep in usual if dep not in deps]
     for platform in platforms:
         on_gpu = platform != "cpu"
         native.py_test(
             name = "{}_{}".format(name, platform),
             srcs = srcs or [name + ".py"],
             main = name + ".py",
-            deps = deps + [Label("//tests:test_util")] + py_deps("absl", "jax", "numpy") +
-                   (GPU_PLUGIN if on_gpu else []),
+            deps = deps + (GPU_PLUGIN if on_gpu else []),
             env = {"JAX_PLATFORMS": platform + ",cpu" if on_gpu else "cpu"} | env,
             tags = tags + [platform] + (["exclusive", "requires-gpu"] if on_gpu else []),
             target_compatible_with = select({
