@@ -61,7 +61,12 @@ class StrideOrderTest(util.TestCase):
     self.assert_close(jax.grad(lambda x: jnp.sum(cyclic(x) ** 2))(X), 2 * X)
 
   def test_batch_sharding(self):
-    self.assert_shards(lambda x: cyclic(x * 2) + 1, np.tile(X, (4, 1, 1)))
+    f, x = lambda x: cyclic(x * 2) + 1, np.tile(X, (4, 1, 1))
+    mesh = test_util.mesh(data=(4, jax.sharding.AxisType.Auto))
+    placed = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    self.assert_close(jax.jit(f)(placed), x * 2 + 1)
+    if jax.__version_info__ >= (0, 11):  # Before, XLA gathers the array.
+      self.assert_shards(f, x)
 
   @parameterized.parameters(((1, 2),), ((1, 2, -3),), ((1, 2, 3.0),), (1,))
   def test_bad_strides(self, strides):
