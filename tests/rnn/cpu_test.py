@@ -2,6 +2,9 @@
 
 import concurrent.futures
 import dataclasses
+import functools
+import pathlib
+import resource
 
 from absl.testing import parameterized
 import jax
@@ -91,6 +94,24 @@ class CpuTest(contract.Checks):
       return compiled.memory_analysis().temp_size_in_bytes + take_peak()
 
     self.assertEqual(temporary_bytes(10_000), temporary_bytes(1000))
+
+  def test_many_calls_leave_resident_memory_flat(self):
+    def resident_bytes():
+      pages = pathlib.Path("/proc/self/statm").read_text().split()[1]
+      return int(pages) * resource.getpagesize()
+
+    args, options = Case(num_layers=2, lengths=True).arguments(self.rng)
+    args, run = (
+      jax.device_put(args),
+      jax.jit(functools.partial(_train, **options)),
+    )
+    readings = []
+    for calls in (1000, 10_000):
+      for _ in range(calls):
+        jax.block_until_ready(run(*args))
+      readings.append(resident_bytes())
+    # A leak of 200 bytes a call would show.
+    self.assertLess(readings[1] - readings[0], 2_000_000)
 
   def test_program_does_not_grow_with_length(self):
     def lines(steps):

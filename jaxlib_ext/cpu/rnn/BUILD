@@ -27,13 +27,16 @@ simd_library(
 jax_ext_cc_library(
     name = "kernels",
     srcs = [
+        "arena.h",
         "backward.cc",
         "forward.cc",
+        "loops.h",
         "plan.cc",
-        "shared.h",
+        "sequence.h",
         "walk.cc",
         "walk.h",
         "weight_sums.h",
+        "workspace.h",
     ],
     hdrs = [
         "kernels.h",

@@ -22,6 +22,22 @@ enum class Pass {
   kRelu,
 };
 
+// The pass that has a cell's last gate.
+inline Pass MainPass(const Shape& shape) {
+  switch (shape.cell) {
+    case Cell::kLstm:
+      return shape.projection > 0 ? Pass::kProjectedLstm : Pass::kLstm;
+    case Cell::kGru:
+      return Pass::kGru;
+    case Cell::kGruResetBefore:
+      return Pass::kGruCandidate;
+    case Cell::kTanh:
+      return Pass::kTanh;
+    default:
+      return Pass::kRelu;
+  }
+}
+
 // Some units of the records of one step.
 template <typename T>
 struct Block {

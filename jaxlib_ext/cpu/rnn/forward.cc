@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "jaxlib_ext/cpu/rnn/kernels.h"
-#include "jaxlib_ext/cpu/rnn/shared.h"
+#include "jaxlib_ext/cpu/rnn/sequence.h"
+#include "jaxlib_ext/cpu/rnn/workspace.h"
 
 namespace jax_ext::cpu::rnn {
 namespace {

@@ -7,7 +7,8 @@
 #include <array>
 #include <vector>
 
-#include "jaxlib_ext/cpu/rnn/shared.h"
+#include "jaxlib_ext/cpu/rnn/workspace.h"
+#include "jaxlib_ext/cpu/simd/rows.h"
 
 namespace jax_ext::cpu::rnn {
 
