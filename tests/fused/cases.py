@@ -230,6 +230,13 @@ class Cases(metaclass=parameterized.TestGeneratorMetaclass):
     w = self.rng.integers(-9, 9, (40, 1)).astype(np.float32)
     self.assert_same(self.evaluate(function, x, w), function(x, w))
 
+  def test_rows_of_two_widths(self):
+    function = lambda a, b: a.sum(-1) + b.max(-1)
+    a = self.rng.integers(-9, 9, (6, 10)).astype(np.float32)
+    self.assert_same(
+      self.evaluate(function, a, a[:, :4]), function(a, a[:, :4])
+    )
+
   def test_half_types_round_each_step_and_sum_in_float32(self):
     def function(x, big):
       return x.sum(-1), x.sum(0), (x + 2.0**-9) - x, big * 2 / 4

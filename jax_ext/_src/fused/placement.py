@@ -127,8 +127,11 @@ def place(g: graph.Graph, root: Root, in_use: Collection[Loop]) -> Placement:
       math.prod(root.node.shape) < _FEW_ROWS
       and math.prod(p.loop.sizes[p.loop.first_column :]) >= _WIDE_ROW
     )
+    size, earlier = math.prod(p.loop.sizes), [c.work for c in set(p.cuts)]
     return (
-      math.prod(p.loop.sizes) + sum(cut.work for cut in set(p.cuts)),
+      # Only a small loop can follow other stages within their kernel.
+      bool(earlier) and size >= max(earlier),
+      size + sum(earlier),
       p.loop not in in_use,
       bool(p.summed) != two_steps,
     )
