@@ -61,7 +61,7 @@ py_library(
 
 py_library(
     name = "fused",
-    srcs = glob(["fused*.py"]),
+    srcs = ["fused.py"],
     deps = [
         ":core",
         "//jax_ext/_src/fused",
@@ -70,7 +70,7 @@ py_library(
 
 py_library(
     name = "hopper",
-    srcs = glob(["hopper*.py"]),
+    srcs = ["hopper.py"],
     deps = [
         ":core",
         "//jax_ext/_src/hopper",
@@ -79,7 +79,7 @@ py_library(
 
 py_library(
     name = "nn",
-    srcs = glob(["nn*.py"]),
+    srcs = ["nn.py"],
     deps = [
         ":core",
         "//jax_ext/_src/nn",
@@ -88,7 +88,7 @@ py_library(
 
 py_library(
     name = "prims",
-    srcs = glob(["prims*.py"]),
+    srcs = ["prims.py"],
     deps = [
         ":core",
         "//jax_ext/_src/prims",
@@ -97,7 +97,7 @@ py_library(
 
 py_library(
     name = "wgmma",
-    srcs = glob(["wgmma*.py"]),
+    srcs = ["wgmma.py"],
     deps = [
         ":core",
         "//jax_ext/_src/wgmma",
@@ -115,7 +115,7 @@ py_library(
 
 py_library(
     name = "main",
-    srcs = glob(["__main__*.py"]),
+    srcs = ["__main__.py"],
     deps = [
         ":core",
         "//jax_ext/_src/check",

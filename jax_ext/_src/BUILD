@@ -9,8 +9,9 @@ py_library(
     name = "compat",
     srcs = [
         "__init__.py",
+        "compat.py",
         "diagnostics.py",
-    ] + glob(["compat*.py"]),
+    ],
     deps = py_deps("jax"),
 )
 

@@ -1,7 +1,9 @@
 """The only module that imports `jax._src` or depends on JAX's version."""
 
 from collections.abc import Callable, Sequence
+import inspect
 import math
+import os
 from typing import Any
 
 import jax
@@ -9,11 +11,13 @@ from jax._src import core
 from jax._src import dispatch
 from jax._src import named_sharding
 from jax._src import sharding_impls
+from jax._src import source_info_util
 from jax._src import state
 from jax._src import util
+from jax._src.interpreters import ad
+from jax._src.interpreters import partial_eval
 from jax._src.lib import xla_client
 from jax.interpreters import mlir
-from jax.interpreters import partial_eval
 import numpy as np
 
 AbstractRef = state.AbstractRef
@@ -88,3 +92,120 @@ def lowering_manual_groups(ctx: mlir.LoweringRuleContext) -> list[list[int]]:
     indices.reshape(mesh.axis_sizes), sorted(manual), range(len(manual))
   )
   return moved.reshape(math.prod(moved.shape[: len(manual)]), -1).tolist()
+
+
+# Equations and their sources, for `fused`.
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_user_file(name: str | None) -> bool:
+  """Whether a source file belongs to neither JAX, jax_ext nor Python."""
+  return (
+    name is not None
+    and source_info_util.is_user_filename(name)
+    and not name.startswith(_PACKAGE)
+  )
+
+
+def user_line(eqn: core.JaxprEqn) -> str:
+  """Returns the innermost line of the user's code that led to `eqn`."""
+  # A library function that was fused as it is has only its caller's line.
+  for source in eqn.source_info, source_info_util.current():
+    for frame in source_info_util.user_frames(source.traceback):
+      if is_user_file(frame.file_name):
+        return f"{frame.file_name}:{frame.start_line}"
+  return "an unknown line"
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
+  """Returns a jaxpr and its constants, whether or not it is closed."""
+  return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def apply_eqn(eqn: core.JaxprEqn, *args: Any) -> list[Any]:
+  """Returns the results of `eqn` on other operands."""
+  with eqn.ctx.manager:
+    params = eqn.primitive.get_bind_params(eqn.params)
+    results = eqn.primitive.bind(*args, **params)
+  return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def register_linearize_rule(
+  primitive: core.Primitive, rule: Callable[..., Any]
+) -> None:
+  """Registers `rule(nonzero, *primals, **params)`.
+
+  It returns the results, which of them have nonzero tangents, the residuals and
+  `linear(residuals, *tangents)`.
+  """
+
+  def adapted(_: bool, *args: Any, **params: Any) -> tuple[Any, ...]:
+    results, nonzero, residuals, linear = rule(*args, **params)
+    if jax.__version_info__ < (0, 11):
+      return results, nonzero, residuals, linear
+    return results, nonzero, residuals, None, lambda r, _, *t: linear(r, *t)
+
+  ad.primitive_linearizations[primitive] = adapted
+
+
+def constants_as_arguments(closed: Any) -> core.Jaxpr:
+  """Returns the jaxpr with its constants as its first arguments."""
+  return partial_eval.convert_constvars_jaxpr(closed.jaxpr)
+
+
+def expand_high_level(eqn: core.JaxprEqn, *args: Any) -> Any:
+  """Applies the ordinary primitives that a `hijax` equation stands for."""
+  return eqn.primitive.to_lojax(*args, **eqn.params)
+
+
+def keep_high_level_inside(primitive: core.Primitive) -> None:
+  """Leaves the `hijax` equations in a primitive's jaxpr to its own lowering."""
+  primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+
+
+# Mosaic GPU.
+
+# Why Mosaic GPU kernels cannot be built with this JAX, or None.
+MOSAIC_GPU_TOO_OLD = (
+  f"it needs JAX 0.11.2 or later, but this is JAX {jax.__version__}"
+  if jax.__version_info__ < (0, 11, 2)
+  else None
+)
+
+# The imports below are local because they take a second, and hopper.matmul
+# runs without them off Hopper.
+
+
+def memref_pointer(ref: Any) -> Any:
+  """Returns the LLVM pointer to a memref's first element."""
+  from jax.experimental.mosaic.gpu import utils
+
+  return utils.memref_ptr(ref)
+
+
+def scalar_accumulator_layout() -> Any:
+  """Returns WGMMA_LAYOUT with one element, not two, in each register."""
+  from jax.experimental.mosaic.gpu import fragmented_array
+
+  return fragmented_array.WGMMA_LAYOUT_ACC_32BIT
+
+
+def pallas_scalar_accumulator_layout() -> Any:
+  """Returns the same layout as Pallas names it."""
+  from jax.experimental.pallas import mosaic_gpu
+
+  return mosaic_gpu.Layout._WGMMA_ACC_32BIT
+
+
+def convergent_asm(
+  result: Any, operands: list[Any], text: str, constraints: str
+) -> Any:
+  """Emits inline PTX that every thread of a warp must reach together."""
+  from jaxlib.mlir.dialects import llvm
+
+  known = "convergent" in inspect.signature(llvm.inline_asm).parameters
+  flags: dict[str, Any] = {"convergent": True} if known else {}
+  return llvm.inline_asm(
+    result, operands, text, constraints, has_side_effects=True, **flags
+  )

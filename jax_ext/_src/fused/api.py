@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 import numpy as np
 
-from .. import compat_fused
+from .. import compat
 from ..compat import MemorySpace as Space
 from ..lax_utils import kernels
 from ..lax_utils.stages import pick
@@ -74,7 +74,7 @@ def make_region(
     # them.
     if effectful := [eqn for eqn in closed.eqns if eqn.effects]:
       if strict:
-        line = compat_fused.user_line(effectful[0])
+        line = compat.user_line(effectful[0])
         name = effectful[0].primitive.name
         _refuse(options.name, f"{name} at {line} has side effects")
       results = core.jaxpr_as_fun(closed)(*args)

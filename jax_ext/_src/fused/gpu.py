@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from .. import compat_wgmma
+from .. import compat
 from ..lax_utils import kernels
 from . import graph
 from .launch import Launch
@@ -138,7 +138,7 @@ KERNEL = kernels.Kernel(
   "gpu",
   "cuda",
   _run,
-  declines=lambda plan: compat_wgmma.TOO_OLD,
+  declines=lambda plan: compat.MOSAIC_GPU_TOO_OLD,
   declines_device=_declines_device,
   automatic=False,
 )

@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec
 import numpy as np
 
 from .. import compat
-from .. import compat_fused
 from ..lax_utils import partitioning
 from . import graph
 from .graph import Value
@@ -143,7 +142,7 @@ def run(
 
   for step in plan.steps:
     if not isinstance(step, Kernel):
-      results = compat_fused.apply_eqn(step.eqn, *map(read, step.operands))
+      results = compat.apply_eqn(step.eqn, *map(read, step.operands))
       env.update(zip(step.results, results))
       continue
     types = {

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from .. import compat
-from .. import compat_fused
 from . import graph
 from . import placement
 from . import translate
@@ -69,7 +68,7 @@ class Plan:
 
 
 def _blame(call: Call, reason: str) -> str:
-  line = compat_fused.user_line(call.site)
+  line = compat.user_line(call.site)
   return f"{call.eqn.primitive.name} at {line} {reason}"
 
 

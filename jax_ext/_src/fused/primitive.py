@@ -10,7 +10,6 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from .. import compat
-from .. import compat_fused
 from .. import diagnostics
 from .. import explain
 from ..lax_utils import kernels
@@ -131,5 +130,5 @@ def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
 
 mlir.register_lowering(fused_p, _lower)
 compat.require_devices_during_lowering(fused_p)
-compat_fused.keep_high_level_inside(fused_p)
+compat.keep_high_level_inside(fused_p)
 explain.DESCRIBERS[fused_p] = _describe

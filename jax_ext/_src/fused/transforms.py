@@ -16,7 +16,6 @@ from jax.interpreters import partial_eval
 import jax.numpy as jnp
 
 from .. import compat
-from .. import compat_fused
 from ..lax_utils.stages import is_inexact
 from ..lax_utils.stages import pick
 from ..lax_utils.stages import place
@@ -36,7 +35,7 @@ class Region:
 
   @classmethod
   def of(cls, closed: core.ClosedJaxpr) -> "Region":
-    jaxpr = core.ClosedJaxpr(compat_fused.constants_as_arguments(closed), ())
+    jaxpr = core.ClosedJaxpr(compat.constants_as_arguments(closed), ())
     pruned, reads = _prune(jaxpr, (True,) * len(closed.out_avals))
     return cls(pruned, closed.consts, reads)
 
@@ -221,5 +220,5 @@ def _transpose(
 compat.register_dce_rule(fused_p, _dce)
 batching.fancy_primitive_batchers[fused_p] = _batch
 ad.primitive_jvps[fused_p] = _jvp
-compat_fused.register_linearize_rule(fused_p, _linearize)
+compat.register_linearize_rule(fused_p, _linearize)
 ad.primitive_transposes[fused_p] = _transpose

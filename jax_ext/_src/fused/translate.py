@@ -10,7 +10,7 @@ from jax.extend import core
 import jax.numpy as jnp
 import numpy as np
 
-from .. import compat_fused
+from .. import compat
 from ..lax_utils import levels as levels_lib
 from ..lax_utils import stages
 from ..prims import words
@@ -69,7 +69,7 @@ class Translator:
     self, closed: Any, args: Sequence[Value], site: core.JaxprEqn | None = None
   ) -> list[Value]:
     """Returns a jaxpr's results. `site`, if given, stands for all its lines."""
-    jaxpr, consts = compat_fused.open_jaxpr(closed)
+    jaxpr, consts = compat.open_jaxpr(closed)
     env = dict(zip(jaxpr.invars, args, strict=True))
     for var, const in zip(jaxpr.constvars, consts):
       env[var] = self.source(var.aval, const)
@@ -89,13 +89,13 @@ class Translator:
   ) -> Sequence[Value]:
     if eqn.primitive.name in CALLS:
       inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-      file = compat_fused.open_jaxpr(inner)[0].debug_info.func_filename
+      file = compat.open_jaxpr(inner)[0].debug_info.func_filename
       # A library's jaxpr is cached with the lines of its first caller.
-      own_lines = compat_fused.is_user_file(file)
+      own_lines = compat.is_user_file(file)
       return self.inline(inner, operands, None if own_lines else site or eqn)
 
     if eqn.primitive.name == "call_hi_primitive":
-      expand = functools.partial(compat_fused.expand_high_level, eqn)
+      expand = functools.partial(compat.expand_high_level, eqn)
       inner = jax.make_jaxpr(expand)(*(value.aval for value in operands))
       return self.inline(inner, operands, site or eqn)
 

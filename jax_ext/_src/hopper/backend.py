@@ -9,7 +9,7 @@ from jax.extend import backend
 import jax.numpy as jnp
 import numpy as np
 
-from .. import compat_wgmma
+from .. import compat
 from ..lax_utils import kernels
 from . import activations
 from . import plan as plan_lib
@@ -38,8 +38,8 @@ def _declines(
   a: Any, b: Any, bias: Any, *, activation: Activation | None, out_dtype: Any
 ) -> str | None:
   del bias, out_dtype
-  if compat_wgmma.TOO_OLD:
-    return compat_wgmma.TOO_OLD
+  if compat.MOSAIC_GPU_TOO_OLD:
+    return compat.MOSAIC_GPU_TOO_OLD
   if a.dtype.itemsize > 2:
     return f"it takes 16-bit and 8-bit operands, not {a.dtype}"
   if (size := max(*a.shape, *b.shape)) > _MAX_SIZE:

@@ -8,7 +8,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 import jax.numpy as jnp
 
-from .. import compat_wgmma
+from .. import compat
 from ..wgmma import accumulator
 from ..wgmma import product
 from .plan import BOX_BYTES
@@ -43,7 +43,7 @@ class TensorCores:
 
   def _inline(self, *arg_types: Any, layout: Any = None) -> Any:
     shape = (BOX_ROWS, self.plan.tile_n)
-    layout = layout or compat_wgmma.pallas_scalar_accumulator_layout()
+    layout = layout or compat.pallas_scalar_accumulator_layout()
     return plgpu.inline_mgpu(
       arg_types=arg_types,
       return_type=plgpu.ShapeDtypeStruct(shape, self.plan.sum_dtype, layout),
@@ -52,7 +52,7 @@ class TensorCores:
   def zeros(self) -> jax.Array:
     """Returns the state before any product."""
     zeros = jnp.zeros((BOX_ROWS, self.plan.tile_n), self.plan.sum_dtype)
-    layout = compat_wgmma.pallas_scalar_accumulator_layout()
+    layout = compat.pallas_scalar_accumulator_layout()
     return plgpu.layout_cast(zeros, layout)
 
   def issue(
@@ -66,7 +66,7 @@ class TensorCores:
       if plan.sum_dtype == jnp.int32
     }
 
-    @self._inline(compat_wgmma.pallas_scalar_accumulator_layout(), ref, ref)
+    @self._inline(compat.pallas_scalar_accumulator_layout(), ref, ref)
     def multiply(_: Any, sums: Any, a: Any, b: Any) -> Any:
       acc = product.wgmma(
         accumulator.WGMMAAccumulator.from_registers(sums),
@@ -84,7 +84,7 @@ class TensorCores:
   def wait(self, state: jax.Array, pending: int) -> jax.Array:
     """Waits until at most `pending` products are running."""
 
-    @self._inline(compat_wgmma.pallas_scalar_accumulator_layout())
+    @self._inline(compat.pallas_scalar_accumulator_layout())
     def wait(_: Any, sums: Any) -> Any:
       acc = accumulator.WGMMAAccumulator.from_registers(sums, sync=False)
       return accumulator.wgmma_wait(acc, pending).value

@@ -7,14 +7,14 @@ import jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.extend.mlir import ir
 
-from .. import compat_wgmma
+from .. import compat
 from . import isa
 from . import registers as registers_lib
 
 
 def _require_recent_jax() -> None:
-  if compat_wgmma.TOO_OLD:
-    raise RuntimeError(f"wgmma cannot be used: {compat_wgmma.TOO_OLD}.")
+  if compat.MOSAIC_GPU_TOO_OLD:
+    raise RuntimeError(f"wgmma cannot be used: {compat.MOSAIC_GPU_TOO_OLD}.")
 
 
 def wgmma_fence(array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -81,7 +81,7 @@ class WGMMAAccumulator:
     isa.check_accumulator(registers.shape, name)
     # LLVM would keep pairs of f32 in 64-bit registers. Unpacking those between
     # instructions makes ptxas wait for each one.
-    layout = compat_wgmma.scalar_accumulator_layout()
+    layout = compat.scalar_accumulator_layout()
     if name == "f16":
       layout = mgpu.WGMMA_LAYOUT
     if registers.layout not in (mgpu.WGMMA_LAYOUT, layout):

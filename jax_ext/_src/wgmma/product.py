@@ -10,7 +10,7 @@ from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import llvm
 import numpy as np
 
-from .. import compat_wgmma
+from .. import compat
 from . import descriptors
 from . import isa
 from . import registers
@@ -91,7 +91,7 @@ def _shared_source(
     swizzle=swizzle,
   )
   i32, i64 = registers.i32(), ir.IntegerType.get_signless(64)
-  address = llvm.ptrtoint(i32, compat_wgmma.memref_pointer(ref))
+  address = llvm.ptrtoint(i32, compat.memref_pointer(ref))
   address = arith.andi(address, mgpu.c(descriptors.ADDRESS_MASK, i32))
   address = arith.shrui(address, mgpu.c(descriptors.UNIT_BITS, i32))
   base = arith.extui(i64, address)
@@ -148,7 +148,7 @@ def _issue(
   result = llvm.StructType.get_literal([word] * len(words))
   text, constraints = instruction.inline_asm()
   for arguments in steps:
-    sums = compat_wgmma.convergent_asm(
+    sums = compat.convergent_asm(
       result, [*words, *arguments], text, constraints
     )
     words = [llvm.extractvalue(word, sums, [i]) for i in range(len(words))]

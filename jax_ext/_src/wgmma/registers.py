@@ -10,7 +10,7 @@ from jaxlib.mlir.dialects import llvm
 from jaxlib.mlir.dialects import vector
 import numpy as np
 
-from .. import compat_wgmma
+from .. import compat
 
 _PTX_NAMES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
 
@@ -56,13 +56,13 @@ def from_word(word: ir.Value, register: ir.Type) -> ir.Value:
 
 def emit(text: str) -> None:
   """Emits a warpgroup-wide instruction that has no operands."""
-  compat_wgmma.convergent_asm(None, [], text, "")
+  compat.convergent_asm(None, [], text, "")
 
 
 def fence(words: Sequence[ir.Value]) -> list[ir.Value]:
   """Like `wgmma_fence`, for several i32 values."""
   count = len(words)
-  pinned = compat_wgmma.convergent_asm(
+  pinned = compat.convergent_asm(
     llvm.StructType.get_literal([i32()] * count),
     list(words),
     "",
@@ -96,7 +96,7 @@ def _spread_tf32(words: np.ndarray) -> np.ndarray:
 
   def shuffle(word: ir.Value, lane: ir.Value) -> ir.Value:
     text = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
-    return compat_wgmma.convergent_asm(i32(), [word, lane], text, "=r,r,r")
+    return compat.convergent_asm(i32(), [word, lane], text, "=r,r,r")
 
   spread = np.empty_like(words)
   for i, j, half in np.ndindex(*words.shape[:2], 2):
@@ -108,7 +108,7 @@ def _spread_tf32(words: np.ndarray) -> np.ndarray:
 
 def operand_words(a: mgpu.FragmentedArray, itemsize: int) -> np.ndarray:
   """Returns A's fenced registers, as [row tile, instruction along K, 4]."""
-  scalar_layout = compat_wgmma.scalar_accumulator_layout()
+  scalar_layout = compat.scalar_accumulator_layout()
   if itemsize == 4 and a.layout == mgpu.WGMMA_LAYOUT:
     a = a.to_layout(scalar_layout)
   name, layout = {
