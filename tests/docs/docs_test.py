@@ -19,6 +19,7 @@ _ROOT = pathlib.Path(__file__).absolute().parents[2]
 _PAGES = [_ROOT / "README.md", *sorted(_ROOT.glob("docs/*.md"))]
 _NAMED_PAGES = [(page.stem, page) for page in _PAGES]
 _BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+_LINK_TO_PAGE = re.compile(r"\]\(([\w./-]+\.md)(?:#[\w-]+)?\)")
 
 
 class DocsTest(test_util.TestCase):
@@ -40,6 +41,11 @@ class DocsTest(test_util.TestCase):
   @parameterized.named_parameters(_NAMED_PAGES)
   def test_code_runs(self, page):
     self.run_page(page)
+
+  @parameterized.named_parameters(_NAMED_PAGES)
+  def test_linked_pages_exist(self, page):
+    for link in _LINK_TO_PAGE.findall(page.read_text(encoding="utf-8")):
+      self.assertTrue((page.parent / link).exists(), link)
 
   def test_the_pages_are_found(self):
     self.assertIn(_ROOT / "docs/layers.md", _PAGES)
