@@ -155,16 +155,16 @@ class ShardingTest(test_util.TestCase):
     expected = self.expected
     mesh = test_util.mesh(first=(2, kind), second=(2, kind))
     specs = _specs(manual)
-    model = jax.shard_map(
-      _model,
-      mesh=mesh,
-      in_specs=specs,
-      out_specs=specs[1:3],
-      axis_names={manual},
-    )
+    partly = functools.partial(jax.shard_map, mesh=mesh, axis_names={manual})
+    model = partly(_model, in_specs=specs, out_specs=specs[1:3])
+    control = partly(jax.lax.sin, in_specs=specs[1], out_specs=specs[1])
     with jax.set_mesh(mesh):
       args = _put(mesh, _specs(axes), self.args)
-      self.check(_training(model), args, expected, rows)
+      # JAX 0.10's own shard_map gathers the Explicit axes that it leaves alone.
+      gathers = "all-gather" in test_util.compiled_text(control, args[1])
+      if kind == _AUTO or jax.__version_info__ >= (0, 12):
+        self.assertFalse(gathers)
+      self.check(_training(model), args, expected, rows, gathers)
 
   @parameterized.product(kind=(_AUTO, _EXPLICIT), axis=(0, 1))
   def test_vmap_around_a_sharded_batch(self, kind, axis):
