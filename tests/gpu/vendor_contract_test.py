@@ -5,8 +5,8 @@ from tests import test_util
 from tests.gpu import vendor_contract
 
 
-class OnGpu(vendor_contract.VendorContract):
-  vendor = None
+class OnGpu:
+  """A mixin, or pytest would collect it too."""
 
   def setUp(self):
     super().setUp()
@@ -16,11 +16,11 @@ class OnGpu(vendor_contract.VendorContract):
     self.assertIsNone(self.vendor.unavailable())
 
 
-class CudnnTest(OnGpu):
+class CudnnTest(OnGpu, vendor_contract.VendorContract):
   implementation, vendor = "cudnn", vendor.CUDNN
 
 
-class MiopenTest(OnGpu):
+class MiopenTest(OnGpu, vendor_contract.VendorContract):
   implementation, vendor = "miopen", vendor.MIOPEN
 
 
