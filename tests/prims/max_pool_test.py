@@ -283,6 +283,12 @@ class MaxPoolTest(util.TestCase):
     x = self.rng.integers(0, 9, (8, 4, 5, 8)).astype(np.float32)
     self.assert_shards(step, x)
 
+  @util.each_back_end
+  def test_an_empty_axis_gives_windows_of_padding(self, implementation):
+    x, padding = jnp.zeros((2, 0, 1)), [(2, 1)]
+    y = nn.max_pool(x, (2,), 1, padding, implementation=implementation)
+    self.assert_close(y, np.full((2, 2, 1), -np.inf))
+
   def test_exports_for_any_batch(self):
     step = jax.jit(jax.grad(lambda x: nn.max_pool(x, (2, 2), 2).sum()))
     shape = jax.export.symbolic_shape("b, 4, 4, 3")

@@ -32,7 +32,8 @@ class Pooler {
 
   void Pool(const RowPart& part) const {
     const Range taps_d = s_.d.Taps(part.z), taps_h = s_.h.Taps(part.y);
-    const Rows rows{taps_d.size(), taps_h.size(),
+    // Rows of no width have nothing to read.
+    const Rows rows{taps_d.size(), s_.w.inputs > 0 ? taps_h.size() : 0,
                     s_.InputRow(part.n, s_.d.Input(part.z, taps_d.begin),
                                 s_.h.Input(part.y, taps_h.begin)),
                     s_.Offset(taps_d.begin, taps_h.begin, 0),
