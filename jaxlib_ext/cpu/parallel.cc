@@ -8,6 +8,7 @@
 #include <chrono>
 #include <optional>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "jaxlib_ext/common/int_math.h"
@@ -18,6 +19,10 @@ namespace {
 // A few microseconds: longer than the gap between two steps of a recurrence.
 // After that a waiting thread yields, in case another one needs its core.
 constexpr int kSpinsBeforeYield = 256;
+
+// Looking at another worker's tasks slows its next claim, so a worker that is
+// ahead by less than this only waits.
+constexpr int kSpinsBeforeHelping = 48;
 
 // An idle helper goes back to the pool after this long. Waking one costs about
 // a tenth of it.
@@ -56,6 +61,13 @@ class alignas(64) Share {
 
  private:
   std::atomic<uint64_t> word_{0};
+};
+
+// How far one task of a phased loop has come. The count that others poll is far
+// enough from the other for no prefetcher to pair them.
+struct Progress {
+  alignas(128) std::atomic<int64_t> phases_claimed{0};
+  alignas(128) std::atomic<int64_t> phases_done{0};
 };
 
 }  // namespace
@@ -180,6 +192,48 @@ void Team::Run(int64_t tasks, const void* context, Function function) {
     }
   }
   board_->Finish();
+}
+
+void Team::RunPhases(int64_t phases, int64_t tasks, const void* context,
+                     Function function) {
+  std::vector<Progress> all(tasks);
+  const int workers = std::min<int64_t>(size_, tasks);
+  // Any one of these calls can do all the work, and a late one finds none left.
+  ParallelFor(workers, [&](int64_t share, int) {
+    const Range own = Part(tasks, workers, share);
+    Progress* const progress = all.data();
+    bool helped = false;
+    for (int64_t phase = 0; phase < phases; ++phase) {
+      const auto try_to_run = [&](int64_t task) {
+        std::atomic<int64_t>& claimed = progress[task].phases_claimed;
+        int64_t expected = phase;
+        if (claimed.load(std::memory_order_relaxed) != phase ||
+            !claimed.compare_exchange_strong(expected, phase + 1,
+                                             std::memory_order_relaxed)) {
+          return false;
+        }
+        function(context, phase, task);
+        progress[task].phases_done.store(phase + 1, std::memory_order_release);
+        return true;
+      };
+      for (int64_t task = own.begin; task < own.end; ++task) try_to_run(task);
+      // A worker that needed help in the last phase is probably still away.
+      int spins = std::exchange(helped, false) ? kSpinsBeforeHelping : 0;
+      for (int64_t task = 0; task < tasks; ++task) {
+        while (progress[task].phases_done.load(std::memory_order_acquire) <=
+               phase) {
+          if (spins == kSpinsBeforeHelping) {
+            for (int64_t i = tasks - 1; i >= own.size(); --i) {
+              helped |= try_to_run((own.begin + i) % tasks);
+            }
+          } else {
+            Relax(spins);
+          }
+          spins += spins < kSpinsBeforeYield;
+        }
+      }
+    }
+  });
 }
 
 }  // namespace jax_ext::cpu

@@ -25,7 +25,7 @@ class ThreadPool {
 int AvailableCores();
 
 // The calling thread and helpers from a pool. Helpers stay between loops, so a
-// loop costs a fraction of a microsecond and can be one step of a recurrence.
+// loop costs about a microsecond.
 class Team {
  public:
   // The calling thread alone.
@@ -48,16 +48,34 @@ class Team {
       for (int64_t task = 0; task < tasks; ++task) body(task, 0);
       return;
     }
-    Run(tasks, &body, [](const void* context, int64_t task, int worker) {
-      (*static_cast<const Body*>(context))(task, worker);
-    });
+    Run(tasks, &body, &Invoke<Body>);
+  }
+
+  // Calls `body(phase, task)` for each task of each phase. A phase begins when
+  // the one before is done. It is a ParallelFor per phase at a fraction of the
+  // cost, since the workers wait for each other and not for the caller.
+  template <typename Body>
+  void ParallelPhases(int64_t phases, int64_t tasks, const Body& body) {
+    if (size_ > 1 && tasks > 1) {
+      return RunPhases(phases, tasks, &body, &Invoke<Body>);
+    }
+    for (int64_t phase = 0; phase < phases; ++phase) {
+      for (int64_t task = 0; task < tasks; ++task) body(phase, task);
+    }
   }
 
  private:
-  using Function = void (*)(const void* context, int64_t task, int worker);
+  using Function = void (*)(const void* context, int64_t, int64_t);
   class Board;
 
+  template <typename Body>
+  static void Invoke(const void* body, int64_t first, int64_t second) {
+    (*static_cast<const Body*>(body))(first, second);
+  }
+
   void Run(int64_t tasks, const void* context, Function function);
+  void RunPhases(int64_t phases, int64_t tasks, const void* context,
+                 Function function);
 
   ThreadPool* pool_ = nullptr;
   int size_ = 1;

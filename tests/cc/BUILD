@@ -62,7 +62,25 @@ jax_ext_cc_test(
     name = "rnn_cells_test",
     srcs = ["rnn_cells_test.cc"],
     deps = [
+        "//jaxlib_ext/cpu:memory",
         "//jaxlib_ext/cpu/rnn:cells",
+        "//jaxlib_ext/cpu/simd:gemm",
         "//jaxlib_ext/cpu/simd:instruction_sets",
+    ],
+)
+
+jax_ext_cc_test(
+    name = "handlers_fuzz_test",
+    srcs = [
+        "ffi_call.cc",
+        "ffi_call.h",
+        "handlers_fuzz_test.cc",
+    ],
+    deps = [
+        ":thread_pools",
+        "//jaxlib_ext/common:handler",
+        "//jaxlib_ext/cpu/prims:handlers",
+        "//jaxlib_ext/cpu/rnn:handlers",
+        "//jaxlib_ext/cpu/rnn:problem",
     ],
 )

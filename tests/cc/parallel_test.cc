@@ -28,6 +28,22 @@ TEST(Team, RunsEachTaskOnceAndEachLoopInOrder) {
   }
 }
 
+TEST(Team, EachPhaseSeesAllOfTheOneBefore) {
+  for (const auto& pool : testing::AllKindsOfPool()) {
+    Team team(*pool);
+    for (int tasks : {0, 1, 2, 3, 8, 29}) {
+      constexpr int kPhases = 500;
+      std::vector<std::vector<int>> calls(kPhases, std::vector<int>(tasks));
+      const std::vector<int> once(tasks, 1);
+      team.ParallelPhases(kPhases, tasks, [&](int64_t phase, int64_t task) {
+        EXPECT_TRUE(phase == 0 || calls[phase - 1] == once);
+        ++calls[phase][task];
+      });
+      for (const std::vector<int>& phase : calls) EXPECT_TRUE(phase == once);
+    }
+  }
+}
+
 TEST(Team, OverlappingTasksHaveDistinctWorkers) {
   testing::QueuePool pool(5);
   Team team(pool);

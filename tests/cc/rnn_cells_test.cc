@@ -1,8 +1,11 @@
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <vector>
 
+#include "jaxlib_ext/cpu/memory.h"
 #include "jaxlib_ext/cpu/rnn/cells.h"
+#include "jaxlib_ext/cpu/simd/gemm.h"
 #include "jaxlib_ext/cpu/simd/instruction_sets.h"
 #include "tests/cc/testing.h"
 
@@ -21,13 +24,27 @@ void CheckActivations() {
   Shape shape;
   shape.hidden = inputs.size();
   const Record layout(shape);
-  std::vector<T> record(layout.forward_width), state(layout.state_width());
-  for (int gate = 0; gate < 4; ++gate) {
-    std::copy(inputs.begin(), inputs.end(), &record[layout.gate(gate)]);
+  std::vector<T> record(layout.saved_width), state(layout.state_width());
+  const int64_t lanes = VectorLanes<T>(),
+                width = 4 * RoundUp(shape.hidden, lanes);
+  const Scratch memory(2 * width * sizeof(T));
+  const Table<T> sums = {static_cast<T*>(memory.data()), width};
+  std::fill_n(sums.data, 2 * width, 0);
+  for (int64_t i = 0; i < shape.hidden; ++i) {
+    for (int gate = 0; gate < 4; ++gate) {
+      sums[0][(i / lanes * 4 + gate) * lanes + i % lanes] = inputs[i];
+    }
   }
-  const T* link = state.data();
-  ApplyGates<T>(Pass::kLstm,
-                {&layout, record.data(), 0, 1, &link, {0, shape.hidden}});
+  const T* previous = state.data();
+  T* const records[1 + kRecordsAhead] = {record.data()};
+  ApplyGates<T>(Pass::kLstm, {&layout,
+                              1,
+                              {0, shape.hidden},
+                              sums,
+                              sums.From(1),
+                              &previous,
+                              records,
+                              /*save=*/true});
 
   for (int64_t i = 0; i < shape.hidden; ++i) {
     const long double x = inputs[i];

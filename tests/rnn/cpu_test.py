@@ -50,7 +50,7 @@ class CpuTest(contract.Checks):
     Case("lstm", 20, 40, 9, 40, num_layers=2, lengths=True, reset=True),
     Case("gru", 600, 3, 5, 20, bidirectional=True, mask=True),
     # Steps split by units, and depth split into blocks.
-    Case("gru_reset_before", 7, 6, 270, 300, reset=True),
+    Case("gru_reset_before", 7, 6, 530, 300, reset=True),
     Case("lstm", 2, 3, 8, 330, proj_size=260, dtype="float64"),
     # Weights that are not packed beforehand.
     Case("lstm", 50, 1, 300, 270, dtype="bfloat16"),
@@ -76,8 +76,11 @@ class CpuTest(contract.Checks):
       for result in pool.map(run, range(16)):
         self.assert_close(result, first)
 
-  def test_chunks_give_the_same_bits_as_the_whole(self):
-    (params, x, state), _ = Case("gru", 4, 50, 20, 36).arguments(self.rng)
+  @parameterized.parameters(
+    Case("gru", 4, 50, 20, 36), Case("lstm", 1, 50, 530, 70, num_layers=2)
+  )
+  def test_chunks_give_the_same_bits_as_the_whole(self, case):
+    (params, x, state), _ = case.arguments(self.rng)
     whole, final = self.apply(params, x, state)
     for t in range(50):
       y, state = self.apply(params, x[:, t : t + 1], state)

@@ -13,11 +13,13 @@ simd_library(
         "types.h",
     ],
     textual_hdrs = [
+        "arithmetic-inl.h",
         "functions-inl.h",
         "loops-inl.h",
     ],
     deps = [
         "//jaxlib_ext/cpu/prims:philox",
+        "//jaxlib_ext/cpu/simd:load",
         "//jaxlib_ext/cpu/simd:math",
     ],
 )

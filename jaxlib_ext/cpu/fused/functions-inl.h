@@ -8,8 +8,6 @@
 #define JAXLIB_EXT_CPU_FUSED_FUNCTIONS_INL_H_
 #endif
 
-#include <cstddef>
-
 #include "hwy/contrib/math/math-inl.h"
 #include "hwy/highway.h"
 #include "jaxlib_ext/cpu/simd/math-inl.h"
@@ -17,47 +15,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace jax_ext::cpu::HWY_NAMESPACE {
 
-// Coefficients go from the constant term up.
-template <class D, class V, size_t kCount>
-HWY_INLINE V Polynomial(D d, V x, const float (&coefficients)[kCount]) {
-  V sum = hn::Set(d, coefficients[kCount - 1]);
-#pragma GCC unroll 16
-  for (size_t i = 2; i <= kCount; ++i) {
-    sum = hn::MulAdd(sum, x, hn::Set(d, coefficients[kCount - i]));
-  }
-  return sum;
-}
-
 // Takes exp(x) as 2^(n - 1) * 2 exp(r), so that the power of two is finite
 // wherever the result is. At the clamps that power is 0 or infinite. It is 0
 // below exp(-86.99) too, a little above the smallest normal float.
 template <class D, class V = hn::Vec<D>>
 HWY_INLINE V FullExp(D d, V x) {
-  using T = hn::TFromD<D>;
-  constexpr bool kFloat = sizeof(T) == 4;
-  x = hn::Min(hn::Set(d, T(kFloat ? 89.4 : 710.5)),
-              hn::Max(hn::Set(d, T(kFloat ? -87.3 : -708.4)), x));
-  const V shifter = hn::Set(d, T(kFloat ? 0x1.8p23 + 126 : 0x1.8p52 + 1022));
-  const V shifted = hn::MulAdd(x, hn::Set(d, T(1.4426950408889634)), shifter);
-  const V n = hn::Sub(shifted, shifter);
-  V r = hn::NegMulAdd(n, hn::Set(d, T(kFloat ? 0x1.62e4p-1 : 0x1.62e42feep-1)),
-                      x);
-  r = hn::NegMulAdd(
-      n, hn::Set(d, T(kFloat ? 1.4286068203094173e-6 : 1.9082149292705877e-10)),
-      r);
-  const V two = hn::Set(d, 2);
-  V series;
-  if constexpr (kFloat) {
-    // A least-squares fit of 2 (exp(r) - 1 - r) / r^2, for |r| <= ln(2) / 2.
-    series = Polynomial(
-        d, r, {1.f, 0.33333155f, 0.08333389f, 0.016726261f, 0.0027787665f});
-  } else {
-    series = ExpSeries<2, 13>(d, r, 1.0);
-  }
-  const hn::RebindToUnsigned<D> bits;
-  const V scale = hn::BitCast(
-      d, hn::ShiftLeft<hwy::MantissaBits<T>()>(hn::BitCast(bits, shifted)));
-  return hn::Mul(hn::MulAdd(hn::MulAdd(series, r, two), r, two), scale);
+  constexpr bool kFloat = kIsFloat<D>;
+  V scale;
+  const V r = ReduceForExp<-1>(
+      d, Limit(d, x, kFloat ? -87.3 : -708.4, kFloat ? 89.4 : 710.5), scale);
+  return hn::Mul(hn::MulAdd(ExpSlope<2>(d, r), r, hn::Set(d, 2)), scale);
 }
 
 // Gives `y`, a logarithm of `x`, its values at 0, below it, infinity and NaN.
@@ -85,9 +52,7 @@ HWY_INLINE V FullLog1p(D d, V x) {
 template <class D, class V = hn::Vec<D>>
 HWY_INLINE V FullExpm1(D d, V x) {
   const V one = hn::Set(d, 1);
-  V scale, fraction;
-  ExpParts(d, x, scale, fraction);
-  const V near = hn::MulAdd(scale, fraction, hn::Sub(scale, one));
+  const V near = NormalExpm1(d, x);
   return hn::IfThenElse(hn::Lt(hn::Abs(x), one), hn::CopySign(near, x),
                         hn::Sub(FullExp(d, x), one));
 }

@@ -1,15 +1,15 @@
+// The table of operations by name and type, once per instruction set.
+
 #include "jaxlib_ext/cpu/fused/ops.h"
 
-#include <algorithm>
 #include <cmath>
-#include <limits>
 #include <type_traits>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "jaxlib_ext/cpu/fused/ops.cc"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
-#include "jaxlib_ext/cpu/fused/functions-inl.h"
+#include "jaxlib_ext/cpu/fused/arithmetic-inl.h"
 #include "jaxlib_ext/cpu/fused/loops-inl.h"
 #include "jaxlib_ext/cpu/prims/philox-inl.h"
 
@@ -19,217 +19,6 @@ namespace {
 
 using fused::OpTable;
 using fused::Type;
-
-// Lambdas would not inherit the instruction set.
-#define VECTOR_OP(Name, operands, ...)                \
-  struct Name {                                       \
-    template <class D, class V, class W = hn::Vec<D>> \
-    static HWY_INLINE auto Apply operands {           \
-      return __VA_ARGS__;                             \
-    }                                                 \
-  }
-#define UNARY(Name, ...) VECTOR_OP(Name, (D d, V a), __VA_ARGS__)
-#define BINARY(Name, ...) VECTOR_OP(Name, (D d, V a, V b), __VA_ARGS__)
-#define SCALAR_OP(Name, operands, ...) \
-  struct Name {                        \
-    template <typename T>              \
-    static auto Apply operands {       \
-      return __VA_ARGS__;              \
-    }                                  \
-  }
-
-template <class D>
-using Bools = hn::Rebind<int32_t, D>;
-template <class D>
-using Unsigned = hn::RebindToUnsigned<D>;
-
-template <class D>
-HWY_INLINE auto ToBools(D d, hn::Mask<D> mask) {
-  const auto bits = hn::BitCast(Unsigned<D>(), hn::VecFromMask(d, mask));
-  if constexpr (sizeof(hn::TFromD<D>) == 4) {
-    return hn::BitCast(Bools<D>(), bits);
-  } else {
-    return hn::BitCast(Bools<D>(), hn::TruncateTo(Unsigned<Bools<D>>(), bits));
-  }
-}
-
-template <class D>
-HWY_INLINE auto FromBools(D d, hn::Vec<Bools<D>> bools) {
-  if constexpr (sizeof(hn::TFromD<D>) == 4) {
-    return hn::MaskFromVec(hn::BitCast(d, bools));
-  } else {
-    return hn::MaskFromVec(
-        hn::BitCast(d, hn::PromoteTo(hn::RebindToSigned<D>(), bools)));
-  }
-}
-
-template <typename T>
-using Limits = std::numeric_limits<T>;
-
-struct Add {
-  template <typename T>
-  static T Identity() {
-    return 0;
-  }
-  template <class D, class V>
-  static HWY_INLINE V Apply(D, V a, V b) {
-    return hn::Add(a, b);
-  }
-};
-
-struct Mul {
-  template <typename T>
-  static T Identity() {
-    return 1;
-  }
-  template <class D, class V>
-  static HWY_INLINE V Apply(D, V a, V b) {
-    return hn::Mul(a, b);
-  }
-};
-
-// x86's min and max return their second operand for NaNs and for two zeros.
-// The OR of both orders is therefore NaN if either is, and puts -0 below +0.
-struct Min {
-  template <typename T>
-  static T Identity() {
-    return hwy::IsFloat<T>() ? Limits<T>::infinity() : Limits<T>::max();
-  }
-  template <class D, class V>
-  static HWY_INLINE V Apply(D, V a, V b) {
-    return hn::Or(hn::Min(a, b), hn::Min(b, a));
-  }
-};
-
-struct Max {
-  template <typename T>
-  static T Identity() {
-    return hwy::IsFloat<T>() ? -Limits<T>::infinity() : Limits<T>::min();
-  }
-  template <class D, class V>
-  static HWY_INLINE V Apply(D d, V a, V b) {
-    if constexpr (hwy::IsFloat<hn::TFromD<D>>()) {
-      return hn::Neg(Min::Apply(d, hn::Neg(a), hn::Neg(b)));
-    } else {
-      return hn::Max(a, b);
-    }
-  }
-};
-
-// The reduction, without the negations in its loop. Zeros of both signs may
-// come out as either.
-struct RunningMax : Max {
-  template <class D, class V>
-  static HWY_INLINE V Apply(D, V a, V b) {
-    return hn::Or(hn::Max(a, b), hn::Max(b, a));
-  }
-};
-
-// Leaves the nearest bfloat16, ties to even, in the upper half of each lane.
-template <class D, class V>
-HWY_INLINE auto Bf16Bits(D, V a) {
-  const Unsigned<D> u;
-  const auto bits = hn::BitCast(u, a);
-  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(u, 1));
-  return hn::IfThenElse(hn::RebindMask(u, hn::IsNaN(a)), hn::Set(u, 0x7fc00000),
-                        hn::Add(hn::Add(bits, odd), hn::Set(u, 0x7fff)));
-}
-
-template <class D>
-using Halves = hn::Rebind<hwy::float16_t, D>;
-template <class D>
-using Shorts = hn::Rebind<uint16_t, D>;
-
-BINARY(Sub, hn::Sub(a, b));
-BINARY(Div, hn::Div(a, b));
-BINARY(And, hn::And(a, b));
-BINARY(Or, hn::Or(a, b));
-BINARY(Xor, hn::Xor(a, b));
-BINARY(Eq, ToBools(d, hn::Eq(a, b)));
-BINARY(Ne, ToBools(d, hn::Not(hn::Eq(a, b))));
-BINARY(Lt, ToBools(d, hn::Lt(a, b)));
-BINARY(Le, ToBools(d, hn::Le(a, b)));
-// The shifts take unsigned lanes, and any count.
-BINARY(Shl, hn::IfThenElseZero(hn::Lt(b, hn::Set(d, 8 * sizeof(hn::TFromD<D>))),
-                               hn::Shl(a, b)));
-BINARY(Shr, hn::IfThenElseZero(hn::Lt(b, hn::Set(d, 8 * sizeof(hn::TFromD<D>))),
-                               hn::Shr(a, b)));
-VECTOR_OP(Select, (D d, V a, W b, W c), hn::IfThenElse(FromBools(d, a), b, c));
-VECTOR_OP(Fma, (D, V a, V b, V c), hn::MulAdd(a, b, c));
-UNARY(Same, a);
-UNARY(Neg, hn::Neg(a));
-UNARY(Abs, hn::Abs(a));
-UNARY(Sqrt, hn::Sqrt(a));
-UNARY(Floor, hn::Floor(a));
-UNARY(Ceil, hn::Ceil(a));
-UNARY(Rint, hn::Round(a));
-UNARY(Exp, FullExp(d, a));
-BINARY(ExpOfDifference, FullExp(d, hn::Sub(a, b)));
-UNARY(Expm1, FullExpm1(d, a));
-UNARY(Log, FullLog(d, a));
-UNARY(Log1p, FullLog1p(d, a));
-UNARY(TanhOp, hn::CopySign(HWY_NAMESPACE::Tanh(d, a), a));
-UNARY(Logistic, Sigmoid(d, a));
-UNARY(Erf, FloatErf(d, a));
-UNARY(Erfc, FloatErfc(d, a));
-UNARY(ToFloat, hn::ConvertTo(hn::RebindToFloat<D>(), a));
-UNARY(Widen, hn::PromoteTo(d, a));
-UNARY(Narrow, hn::DemoteTo(hn::Rebind<float, D>(), a));
-UNARY(RoundBf16, hn::BitCast(d, hn::And(Bf16Bits(d, a),
-                                        hn::Set(Unsigned<D>(), 0xffff0000))));
-UNARY(LoadBf16,
-      hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(Unsigned<D>(), a))));
-UNARY(StoreBf16, hn::DemoteTo(Shorts<D>(),
-                              hn::BitCast(Bools<D>(),
-                                          hn::ShiftRight<16>(Bf16Bits(d, a)))));
-UNARY(LoadBool, ToBools(Bools<D>(), hn::Ne(hn::PromoteTo(Bools<D>(), a),
-                                           hn::Zero(Bools<D>()))));
-UNARY(StoreBool, hn::DemoteTo(hn::Rebind<uint8_t, D>(), hn::Neg(a)));
-
-#if HWY_TARGET == HWY_SSE2
-// Highway's emulation of float16 has no infinities or NaN; the compiler's has.
-void LoadF16s(const void* from, void* to, int64_t n) {
-  std::copy_n(static_cast<const _Float16*>(from), n, static_cast<float*>(to));
-}
-void StoreF16s(const void* from, void* to, int64_t n) {
-  std::transform(static_cast<const float*>(from),
-                 static_cast<const float*>(from) + n,
-                 static_cast<_Float16*>(to),
-                 [](float x) { return static_cast<_Float16>(x); });
-}
-SCALAR_OP(RoundF16, (T a), static_cast<float>(static_cast<_Float16>(a)));
-constexpr auto kRoundF16 = MapScalars<RoundF16, 1, float, float>;
-#else
-UNARY(LoadF16, hn::PromoteTo(d, hn::BitCast(Halves<D>(), a)));
-UNARY(StoreF16, hn::BitCast(Shorts<D>(), hn::DemoteTo(Halves<D>(), a)));
-UNARY(RoundF16, hn::PromoteTo(d, hn::DemoteTo(Halves<D>(), a)));
-constexpr auto LoadF16s = ConvertElements<LoadF16, uint16_t, float>;
-constexpr auto StoreF16s = ConvertElements<StoreF16, float, uint16_t>;
-constexpr auto kRoundF16 = MapVectors<RoundF16, true, float, float, float>;
-#endif
-
-// XLA's integer division never traps.
-template <typename T>
-bool Overflows(T a, T b) {
-  return std::is_signed_v<T> && a == Limits<T>::min() && b == T(-1);
-}
-SCALAR_OP(IntDiv, (T a, T b), b == 0 ? T(-1) : Overflows(a, b) ? a : a / b);
-SCALAR_OP(IntRem, (T a, T b), b == 0 ? a : Overflows(a, b) ? T{0} : a % b);
-SCALAR_OP(ExactFma, (T a, T b, T c), std::fma(a, b, c));
-
-// Floats saturate, and NaN becomes 0. Integers wrap.
-template <typename To>
-struct Cast {
-  template <typename T>
-  static To Apply(T a) {
-    if constexpr (hwy::IsFloat<T>() && !hwy::IsFloat<To>()) {
-      if (a != a) return 0;
-      if (a <= static_cast<T>(Limits<To>::min())) return Limits<To>::min();
-      if (a >= static_cast<T>(Limits<To>::max())) return Limits<To>::max();
-    }
-    return static_cast<To>(a);
-  }
-};
 
 template <typename T>
 void DrawUniform(const uint32_t* seed, uint64_t first, int64_t n, int bits,
@@ -450,16 +239,16 @@ OpTable MakeTable() {
   Registrar f32(table, Type::kF32), f64(table, Type::kF64),
       i32(table, Type::kI32), u32(table, Type::kU32);
   f32.Unary<RoundBf16, float>("round_bf16");
-  f32.Map("round_f16", 1, kRoundF16);
+  f32.Unary<RoundF16, float>("round_f16");
   u32.Draw("word_of_2", DrawWord<2>, 2);
   u32.Draw("word_of_4", DrawWord<4>, 4);
   // Vector forms of the common cases, in place of the scalar ones above.
   f32.Function<Erf, float>("erf");
   f32.Function<Erfc, float>("erfc");
-  f32.Map("to_f64", 1, MapVectors<Widen, true, double, double, float>).result =
-      Type::kF64;
-  f64.Map("to_f32", 1, MapVectors<Narrow, true, double, float, double>).result =
-      Type::kF32;
+  f32.Map("to_f64", 1, MapVectors<ToDouble, true, double, double, float>)
+      .result = Type::kF64;
+  f64.Map("to_f32", 1, MapVectors<FromDouble, true, double, float, double>)
+      .result = Type::kF32;
   i32.Map("to_f32", 1, MapVectors<ToFloat, true, int32_t, float, int32_t>)
       .result = Type::kF32;
 
@@ -470,14 +259,10 @@ OpTable MakeTable() {
             ConvertElements<StoreBool, int32_t, uint8_t>);
   stored_as(Type::kBF16, ConvertElements<LoadBf16, uint16_t, float>,
             ConvertElements<StoreBf16, float, uint16_t>);
-  stored_as(Type::kF16, LoadF16s, StoreF16s);
+  stored_as(Type::kF16, ConvertElements<LoadF16, uint16_t, float>,
+            ConvertElements<StoreF16, float, uint16_t>);
   return table;
 }
-
-#undef VECTOR_OP
-#undef UNARY
-#undef BINARY
-#undef SCALAR_OP
 
 }  // namespace
 

@@ -67,7 +67,10 @@ jax_ext_cc_library(
 jax_ext_cc_library(
     name = "handlers",
     srcs = ["handlers.cc"],
-    visibility = ["//jaxlib_ext/cpu:__pkg__"],
+    visibility = [
+        "//jaxlib_ext/cpu:__pkg__",
+        "//tests:__subpackages__",
+    ],
     deps = [
         ":pool",
         ":random",

@@ -37,10 +37,7 @@ constexpr T kExpFloor = sizeof(T) == 4 ? -87 : -708;
 // exp(x) for x <= 0 or NaN, but no less than exp(kExpFloor).
 template <class D, class V = hn::Vec<D>>
 HWY_INLINE V FlooredExp(D d, V x) {
-  V scale, fraction;
-  ExpParts(d, hn::Max(hn::Set(d, kExpFloor<hn::TFromD<D>>), x), scale,
-           fraction);
-  return hn::MulAdd(scale, fraction, scale);
+  return NormalExp(d, hn::Max(hn::Set(d, kExpFloor<hn::TFromD<D>>), x));
 }
 
 // exp(x - max), which is 1 where both are inf and 0 where both are -inf.

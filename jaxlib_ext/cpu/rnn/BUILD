@@ -21,6 +21,7 @@ simd_library(
     deps = [
         ":problem",
         "//jaxlib_ext/cpu/simd:math",
+        "//jaxlib_ext/cpu/simd:table",
     ],
 )
 
@@ -30,13 +31,14 @@ jax_ext_cc_library(
         "arena.h",
         "backward.cc",
         "forward.cc",
+        "forward_weights.h",
         "loops.h",
         "plan.cc",
         "sequence.h",
+        "states.h",
         "walk.cc",
         "walk.h",
         "weight_sums.h",
-        "workspace.h",
     ],
     hdrs = [
         "kernels.h",
@@ -49,6 +51,7 @@ jax_ext_cc_library(
         "//jaxlib_ext/cpu:parallel",
         "//jaxlib_ext/cpu/simd:gemm",
         "//jaxlib_ext/cpu/simd:rows",
+        "//jaxlib_ext/cpu/simd:table",
     ],
 )
 

@@ -8,8 +8,16 @@
 
 #include "jaxlib_ext/common/int_math.h"
 #include "jaxlib_ext/cpu/memory.h"
+#include "jaxlib_ext/cpu/simd/table.h"
 
 namespace jax_ext::cpu::rnn {
+
+// An odd number of cache lines, so that rows spread over the cache's sets.
+template <typename T>
+constexpr int64_t PaddedStride(int64_t width) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  return (CeilDiv(width, kLine) | 1) * kLine;
+}
 
 // Collects requests for arrays, then serves them from one Scratch.
 template <typename T>
@@ -19,6 +27,11 @@ class Arena {
   void Request(T** array, int64_t size) {
     requests_.emplace_back(array, size_);
     size_ += RoundUp(size, 64 / sizeof(T));
+  }
+
+  void Request(Table<T>* table, int64_t rows, int64_t width) {
+    table->stride = PaddedStride<T>(width);
+    Request(&table->data, rows * table->stride);
   }
 
   [[nodiscard]] bool Allocate() {

@@ -5,10 +5,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "jaxlib_ext/cpu/rnn/cells.h"
 #include "jaxlib_ext/cpu/rnn/kernels.h"
 #include "jaxlib_ext/cpu/rnn/sequence.h"
+#include "jaxlib_ext/cpu/rnn/states.h"
 #include "jaxlib_ext/cpu/rnn/weight_sums.h"
-#include "jaxlib_ext/cpu/rnn/workspace.h"
 
 namespace jax_ext::cpu::rnn {
 namespace {
@@ -20,6 +21,24 @@ struct Flow {
   LayerInput input;
   Sink dx;     // May have no data.
   Source sum;  // If it has data, the other direction's share of dx.
+};
+
+// What one share needs for a chunk.
+template <typename T>
+struct Workspace {
+  LeftMatrix<T> Field(Range entries, int64_t field) const {
+    return LeftMatrix<T>::Dense(entries.size(),
+                                records.From(entries.begin, field));
+  }
+
+  States<T> initial;
+  States<T> gradients;
+  // By entry.
+  Table<T> inputs;
+  Table<T> records;
+  std::vector<const T*> links;
+  std::vector<const T*> saved;
+  std::vector<const T*> previous;
 };
 
 template <typename T>
@@ -74,22 +93,29 @@ class BackwardPass {
   }
 
   bool Allocate() {
-    const int64_t widest = std::max(s_.input, s_.layer_input(s_.layers - 1));
     const auto describe = [&](RightMatrix<T>& matrix, int64_t rows,
                               int64_t width, bool pack) {
-      matrix = {nullptr, p_.weight_dtype, rows, width, width};
+      matrix = RightMatrix<T>::Straight(nullptr, p_.weight_dtype, rows, width,
+                                        width);
       if (pack && rows > 0) arena_.Request(&matrix.packed, matrix.PackedSize());
     };
     const int64_t sums = s_.gates() * s_.hidden;
-    describe(input_, sums, widest, plan_.pack_input_weights);
+    describe(input_, sums, s_.widest_input(), plan_.pack_input_weights);
     const bool pack = plan_.pack_recurrent_weights;
     describe(recurrent_, main_sums(), s_.output(), pack);
     describe(candidate_, sums - main_sums(), s_.output(), pack);
     describe(projection_, s_.projection, s_.hidden, pack);
     for (Workspace<T>& work : workspaces_) {
-      work.Request(arena_, s_, plan_, r_.backward_width, /*slots=*/1);
+      const int64_t entries = plan_.chunk_entries;
+      work.initial.Request(arena_, s_, plan_);
+      work.gradients.Request(arena_, s_, plan_);
+      arena_.Request(&work.inputs, entries, s_.widest_input());
+      arena_.Request(&work.records, entries, r_.backward_width);
+      work.links.resize(entries);
+      work.saved.resize(entries + kRecordsAhead);
+      work.previous.resize(entries + kRecordsAhead);
     }
-    if (want_weights_) sums_.Request(arena_);
+    if (want_weights_) sums_.Request(arena_, team_.size());
     const int64_t positions = s_.batch * s_.steps;
     // One direction overwrites each row of dy with dx once it has read it.
     for (int i = 0; i < std::min<int64_t>(s_.directions(), s_.layers - 1);
@@ -110,125 +136,132 @@ class BackwardPass {
     candidate_.data =
         Advance(given.hh, p_.weight_dtype, main_sums() * s_.output());
     projection_.data = given.hr;
-    std::vector<const RightMatrix<T>*> used = {&recurrent_, &candidate_,
-                                               &projection_};
-    if (flow.dx.data) used.push_back(&input_);
-    PackAll(team_, std::move(used));
+    std::vector<const RightMatrix<T>*> to_pack;
+    for (const RightMatrix<T>* m :
+         {&input_, &recurrent_, &candidate_, &projection_}) {
+      if (m->packed && (m != &input_ || flow.dx.data)) to_pack.push_back(m);
+    }
+    PackAll(team_, to_pack);
 
     if (want_weights_) sums_.Begin(flow.run, gradients_.weights[flow.run]);
     ForEachGroup(team_, plan_, [&](int64_t share, Range rows, Team& team) {
       Workspace<T>& work = workspaces_[share];
-      work.LoadState(s_, flow.run, rows, 0, cotangents_.h, cotangents_.c);
+      work.initial.Load(flow.run, rows, p_.h, p_.c);
+      work.gradients.Load(flow.run, rows, cotangents_.h, cotangents_.c);
       Walk walk(p_, flow.run, Walk::kGradients, rows, plan_.chunk_entries);
       while (walk.Next()) {
         if (const int64_t entries = walk.entries().size(); entries > 0) {
-          Restore(team, work, walk.entries(), flow);
-          work.Link(walk, 0);
+          Gather(team, work, walk.entries(), flow);
+          work.gradients.Link(walk, work.records, work.links.data());
           RunSteps(team, work, walk);
-          if (want_weights_) sums_.Add(team, share, work, entries);
+          if (want_weights_) {
+            sums_.Add(
+                team, share,
+                {entries, work.records, work.inputs, work.previous.data()});
+          }
           if (flow.dx.data) InputGradient(team, work, walk.entries(), flow);
         }
-        work.Carry(team, walk, 0);
+        work.gradients.Carry(team, walk, work.records);
       }
-      work.StoreState(s_, flow.run, rows, 0, gradients_.h, gradients_.c);
+      work.gradients.Store(gradients_.h, gradients_.c);
     });
     if (want_weights_) sums_.Finish(team_);
   }
 
-  // Fills the chunk's records and inputs from what the forward pass saved.
-  void Restore(Team& team, Workspace<T>& work,
-               const std::vector<Entry>& entries, const Flow& flow) {
+  // Finds what the forward pass saved for the chunk, and copies dy and the
+  // inputs.
+  void Gather(Team& team, Workspace<T>& work, const std::vector<Entry>& entries,
+              const Flow& flow) {
     const Source saved = Source::Saved(p_, saved_, flow.run);
     const int64_t first = flow.run % s_.directions() * s_.output();
-    ForEachRow(team, entries.size(), r_.backward_width, [&](int64_t i) {
+    const int64_t width = s_.output() + s_.layer_input(flow.input.layer);
+    ForEachRow(team, entries.size(), width, [&](int64_t i) {
       const Entry& entry = entries[i];
-      T* record = work.record(i);
-      LoadRow(saved.At(entry), saved.dtype, r_.saved_width, record);
-
-      T* previous = record + r_.previous;
       const int64_t step = PreviousStep(p_, flow.run, entry.row, entry.step);
-      if (step == kZeroState) {
-        std::fill_n(previous, r_.state_width(), T(0));
-      } else if (step == kCarriedState) {
-        work.ReadState(s_, flow.run, entry.row, p_.h, p_.c, previous);
-      } else {
-        LoadRow(saved.At(entry.row, step), saved.dtype, r_.state_width(),
-                previous);
-      }
-
-      LoadRow(flow.dy.At(entry), flow.dy.dtype, s_.output(), record + r_.dy);
+      work.saved[i] = static_cast<const T*>(saved.At(entry));
+      work.previous[i] = step < 0
+                             ? work.initial.Outside(step, entry.row)
+                             : static_cast<const T*>(saved.At(entry.row, step));
+      T* dy = work.records[i] + r_.dy;
+      flow.dy.PrefetchAfter(entries, i, s_.output());
+      LoadRow(flow.dy.At(entry), flow.dy.dtype, s_.output(), dy);
       LayerInput::Drop(p_, flow.input.layer, entry,
-                       {first, first + s_.output()}, record + r_.dy);
-      if (want_weights_) flow.input.Load(p_, entry, work.input(i));
+                       {first, first + s_.output()}, dy);
+      if (want_weights_) flow.input.Load(p_, entries, i, work.inputs[i]);
     });
   }
 
   // Completes the gradient of the previous h with its share through W_hh.
   void Propagate(Workspace<T>& work, Range entries, Range units) {
+    const Table<T> dh = work.records.From(entries.begin);
     Multiply(work.Field(entries, r_.gates), recurrent_, units,
-             s_.is_gru() ? work.AddTo(entries, 0) : work.WriteTo(entries, 0));
+             s_.is_gru() ? ResultMatrix<T>::Accumulate(dh)
+                         : ResultMatrix<T>::Overwrite(dh));
     if (s_.cell == Cell::kGru) {
       Multiply(work.Field(entries, r_.extra), candidate_, units,
-               work.AddTo(entries, 0));
+               ResultMatrix<T>::Accumulate(dh));
     }
   }
 
   void RunSteps(Team& team, Workspace<T>& work, const Walk& walk) {
-    const int64_t rows = CeilDiv(walk.entries().size(), walk.steps().size());
+    const int64_t steps = walk.steps().size();
+    const int64_t rows = CeilDiv(walk.entries().size(), steps);
     const int64_t grain = TileColumns<T>();
-    const Grid by_output =
+    const Grid first =
         MakeGrid(rows, s_.output(), s_.gates() * s_.hidden, grain, team.size());
-    const Grid by_hidden =
-        MakeGrid(rows, s_.hidden, s_.output(), grain, team.size());
+    const Grid second =
+        s_.has_inner_product()
+            ? MakeGrid(rows, s_.hidden, s_.output(), grain, team.size())
+            : Grid();
+    const auto block_of = [&](Range entries, Range units) {
+      return BackwardBlock<T>{&r_,
+                              entries.size(),
+                              units,
+                              work.records.From(entries.begin),
+                              work.links.data() + entries.begin,
+                              work.saved.data() + entries.begin,
+                              work.previous.data() + entries.begin};
+    };
     const Pass pass = MainPass(s_);
+    const bool projected = pass == Pass::kProjectedLstm;
     // The product that ends one step and the gates that begin the next concern
     // the same units, so they are one task, and a step needs one meeting.
-    Range before;
-    for (size_t i = 0; i <= walk.steps().size(); ++i) {
-      const Range step = i < walk.steps().size() ? walk.steps()[i] : Range();
-      const auto part = [&](const Grid& grid, Range whole, int64_t task) {
-        return walk.EntriesOfPart(whole, grid.row_parts, grid.RowPart(task));
-      };
-      team.ParallelFor(by_output.tasks(), [&](int64_t task, int) {
-        const Range units = by_output.Columns(task);
-        Propagate(work, part(by_output, before, task), units);
-        const Block<T> block =
-            work.Units(r_, part(by_output, step, task), units);
-        if (pass != Pass::kProjectedLstm)
-          return DifferentiateGates(pass, block);
-        for (int64_t row = 0; row < block.rows; ++row) {
-          AddRows(block.links[row] + units.begin, 1, 0, units.size(),
-                  block.records + row * block.stride + r_.dy + units.begin);
-        }
-      });
-      before = step;
-      const bool projected = pass == Pass::kProjectedLstm;
-      if (!projected && pass != Pass::kGruCandidate) continue;
-      team.ParallelFor(by_hidden.tasks(), [&](int64_t task, int) {
-        const Range entries = part(by_hidden, step, task);
-        const Range units = by_hidden.Columns(task);
-        Multiply(work.Field(entries, projected ? r_.dy : r_.gate(2)),
-                 projected ? projection_ : candidate_, units,
-                 work.WriteTo(entries, r_.inner));
-        DifferentiateGates(projected ? pass : Pass::kGruResetGate,
-                           work.Units(r_, entries, units));
-      });
-    }
+    const auto recur = [&](int64_t step, int64_t task) {
+      const Range units = first.Columns(task);
+      Propagate(work, walk.EntriesOfTask(step - 1, first, task), units);
+      const BackwardBlock<T> block =
+          block_of(walk.EntriesOfTask(step, first, task), units);
+      if (!projected) return DifferentiateGates(pass, block);
+      for (int64_t row = 0; row < block.rows; ++row) {
+        AddRows(block.links[row] + units.begin, 1, 0, units.size(),
+                block.records[row] + r_.dy + units.begin);
+      }
+    };
+    const auto finish = [&](int64_t step, int64_t task) {
+      const Range entries = walk.EntriesOfTask(step, second, task);
+      const Range units = second.Columns(task);
+      Multiply(work.Field(entries, projected ? r_.dy : r_.gate(2)),
+               projected ? projection_ : candidate_, units,
+               ResultMatrix<T>::Overwrite(
+                   work.records.From(entries.begin, r_.inner)));
+      DifferentiateGates(projected ? pass : Pass::kGruResetGate,
+                         block_of(entries, units));
+    };
+    ForEachStep(team, steps + 1, first, recur, second, finish);
   }
 
   // Overwrites the chunk's inputs with their gradients, and stores those.
   void InputGradient(Team& team, Workspace<T>& work,
                      const std::vector<Entry>& entries, const Flow& flow) {
-    const Range all = {0, static_cast<int64_t>(entries.size())};
-    MultiplyTogether(
-        team, work.Field(all, r_.gates), input_,
-        ResultMatrix<T>::Overwrite(work.inputs, work.input_stride));
-    ForEachRow(team, all.size(), input_.columns, [&](int64_t i) {
+    MultiplyTogether(team, entries.size(), work.records.From(0, r_.gates),
+                     input_, work.inputs);
+    ForEachRow(team, entries.size(), input_.columns, [&](int64_t i) {
+      flow.dx.PrefetchAfter(entries, i, input_.columns);
       if (flow.sum.data) {
         AddRows(static_cast<const T*>(flow.sum.At(entries[i])), 1, 0,
-                input_.columns, work.input(i));
+                input_.columns, work.inputs[i]);
       }
-      StoreRow(work.input(i), input_.columns, flow.dx.At(entries[i]),
+      StoreRow(work.inputs[i], input_.columns, flow.dx.At(entries[i]),
                flow.dx.dtype);
     });
   }

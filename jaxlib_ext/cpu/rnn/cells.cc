@@ -1,196 +1,289 @@
 #include "jaxlib_ext/cpu/rnn/cells.h"
 
+#include <iterator>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "jaxlib_ext/cpu/rnn/cells.cc"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
+#include "jaxlib_ext/cpu/simd/bundle-inl.h"
 #include "jaxlib_ext/cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace jax_ext::cpu::HWY_NAMESPACE {
 
-using rnn::Block;
+using rnn::BackwardBlock;
+using rnn::ForwardBlock;
+using rnn::kRecordsAhead;
 using rnn::Pass;
 using rnn::Record;
 
-// One vector of units in one record, or fewer at the end of a row.
-template <typename T, bool kPartial>
+// kCount vectors of units. At the end of a row, one vector may be partial.
+template <typename T, int kCount, bool kPartial = false>
 struct Units {
-  using D = hn::ScalableTag<T>;
-  using V = hn::Vec<D>;
+  using One = hn::ScalableTag<T>;
+  using D = bundle::Tag<One, kCount>;
+  using V = bundle::Bundle<hn::Vec<One>, kCount>;
+  static constexpr int64_t kLanes = hn::MaxLanes(One());
+  static constexpr int64_t kSize = kCount * kLanes;
 
-  HWY_INLINE V Own(int64_t field) const { return Read(record + field); }
-  HWY_INLINE V Linked(int64_t field) const { return Read(link + field); }
-  HWY_INLINE V Read(const T* from) const {
-    return kPartial ? hn::LoadN(D(), from, count) : hn::LoadU(D(), from);
-  }
-  HWY_INLINE V Put(int64_t field, V value) const {
-    if constexpr (kPartial) {
-      hn::StoreN(value, D(), record + field, count);
-    } else {
-      hn::StoreU(value, D(), record + field);
+  HWY_INLINE V Get(const T* field) const {
+    V value;
+    HWY_UNROLL(4)
+    for (int i = 0; i < kCount; ++i) {
+      const T* from = field + first + i * kLanes;
+      value.at[i] =
+          kPartial ? hn::LoadN(One(), from, count) : hn::LoadU(One(), from);
     }
     return value;
   }
 
-  T* record;
-  const T* link;
-  size_t count;
+  HWY_INLINE V Put(T* field, V value) const {
+    if constexpr (kPartial) {
+      hn::StoreN(value.at[0], One(), field + first, count);
+    } else {
+      HWY_UNROLL(4)
+      for (int i = 0; i < kCount; ++i) {
+        hn::StoreU(value.at[i], One(), field + first + i * kLanes);
+      }
+    }
+    return value;
+  }
+
+  HWY_INLINE void Prefetch(const T* field) const {
+    HWY_UNROLL(4)
+    for (int64_t i = 0; i < kSize; i += 64 / sizeof(T)) {
+      __builtin_prefetch(field + first + i);
+    }
+  }
+
+  // From a row where `gates` gates take turns, a whole vector each.
+  HWY_INLINE V Sums(const T* row, int gates, int gate) const {
+    V value;
+    HWY_UNROLL(4)
+    for (int i = 0; i < kCount; ++i) {
+      value.at[i] =
+          hn::Load(One(), row + gates * (first + i * kLanes) + gate * kLanes);
+    }
+    return value;
+  }
+
+  int64_t first;
+  size_t count = kSize;
 };
 
-// An activation is one long chain of dependent instructions. So a cell is cut
-// into stages whose activations are independent, and each stage goes through a
-// whole row, which lets the processor overlap them.
-template <Pass kPass>
+template <Pass kPass, typename T>
 struct Forward {
   static constexpr bool kLstm =
       kPass == Pass::kLstm || kPass == Pass::kProjectedLstm;
-  static constexpr int kStages = kLstm || kPass == Pass::kGru ? 2 : 1;
+  static constexpr int kGates = kLstm ? 4
+                                : kPass == Pass::kTanh || kPass == Pass::kRelu
+                                    ? 1
+                                    : 3;
+  static constexpr int kStateGates = kPass == Pass::kGruResetGate   ? 2
+                                     : kPass == Pass::kGruCandidate ? 1
+                                                                    : kGates;
 
-  template <int kStage, class U>
-  static HWY_INLINE void Run(const Record& r, U u) {
+  HWY_INLINE Forward(const ForwardBlock<T>& block, int64_t row)
+      : from_input(block.from_input[row]),
+        from_state(block.from_state[row]),
+        previous(block.previous[row]),
+        record(block.records[row]),
+        ahead(block.records[row + kRecordsAhead]),
+        save(block.save) {}
+
+  template <class U>
+  HWY_INLINE void Run(const Record& r, U u) const {
     const typename U::D d;
-    if constexpr (kLstm && kStage == 0) {
-      const auto i = Sigmoid(d, u.Own(r.gate(0)));
-      const auto f = Sigmoid(d, u.Own(r.gate(1)));
-      const auto g = Tanh(d, u.Own(r.gate(2)));
-      u.Put(r.c, hn::MulAdd(f, u.Linked(r.c), i * g));
-      u.Put(r.gate(0), i);
-      u.Put(r.gate(1), f);
-      u.Put(r.gate(2), g);
-    } else if constexpr (kLstm) {
-      const auto o = Sigmoid(d, u.Own(r.gate(3)));
-      u.Put(kPass == Pass::kLstm ? 0 : r.extra, o * Tanh(d, u.Own(r.c)));
-      u.Put(r.gate(3), o);
-    } else if constexpr (kPass == Pass::kGru && kStage == 0) {
-      const auto reset = u.Put(r.gate(0), Sigmoid(d, u.Own(r.gate(0))));
-      u.Put(r.gate(2), hn::MulAdd(reset, u.Own(r.extra), u.Own(r.gate(2))));
+    const auto input = [&](int gate) HWY_ATTR {
+      return u.Sums(from_input, kGates, gate);
+    };
+    const auto state = [&](int gate) HWY_ATTR {
+      return u.Sums(from_state, kStateGates, gate);
+    };
+    const auto sum = [&](int gate)
+                         HWY_ATTR { return input(gate) + state(gate); };
+    const auto put = [&](int64_t field, typename U::V value) HWY_ATTR {
+      if (save) u.Prefetch(ahead + field);
+      return u.Put(record + field, value);
+    };
+    const auto keep = [&](int64_t field, typename U::V value) HWY_ATTR {
+      if (save) put(field, value);
+      return value;
+    };
+    // Not n + z * (h - n): with z = 1 this keeps h exactly.
+    const auto blend = [&](typename U::V z, typename U::V n) HWY_ATTR {
+      put(0, MulAdd(z, u.Get(previous), NegMulAdd(z, n, n)));
+    };
+    if constexpr (kLstm) {
+      const auto i = keep(r.gate(0), Sigmoid(d, sum(0)));
+      const auto news = i * keep(r.gate(2), Tanh(d, sum(2)));
+      const auto f = keep(r.gate(1), Sigmoid(d, sum(1)));
+      const auto c = put(r.c, MulAdd(f, u.Get(previous + r.c), news));
+      const auto o = keep(r.gate(3), Sigmoid(d, sum(3)));
+      put(kPass == Pass::kLstm ? 0 : r.extra, o * Tanh(d, c));
+    } else if constexpr (kPass == Pass::kGru) {
+      const auto reset = keep(r.gate(0), Sigmoid(d, sum(0)));
+      const auto z = keep(r.gate(1), Sigmoid(d, sum(1)));
+      const auto candidate = MulAdd(reset, keep(r.extra, state(2)), input(2));
+      blend(z, keep(r.gate(2), Tanh(d, candidate)));
     } else if constexpr (kPass == Pass::kGruResetGate) {
-      const auto reset = u.Put(r.gate(0), Sigmoid(d, u.Own(r.gate(0))));
-      u.Put(r.extra, reset * u.Linked(0));
-    } else if constexpr (kPass == Pass::kGru || kPass == Pass::kGruCandidate) {
-      const auto z = Sigmoid(d, u.Own(r.gate(1)));
-      const auto n = Tanh(d, u.Own(r.gate(2)));
-      // Not n + z * (h - n): with z = 1 this keeps h exactly.
-      u.Put(0, hn::MulAdd(z, u.Linked(0), hn::NegMulAdd(z, n, n)));
-      u.Put(r.gate(1), z);
-      u.Put(r.gate(2), n);
+      put(r.extra, keep(r.gate(0), Sigmoid(d, sum(0))) * u.Get(previous));
+      put(r.gate(1), Sigmoid(d, sum(1)));
+    } else if constexpr (kPass == Pass::kGruCandidate) {
+      blend(u.Get(record + r.gate(1)),
+            keep(r.gate(2), Tanh(d, input(2) + state(0))));
     } else if constexpr (kPass == Pass::kTanh) {
-      u.Put(0, Tanh(d, u.Own(r.gates)));
+      put(0, Tanh(d, sum(0)));
     } else {
-      const auto sum = u.Own(r.gates);  // NaN stays NaN.
-      u.Put(0, hn::IfThenZeroElse(hn::Le(sum, hn::Zero(d)), sum));
+      auto h = sum(0);  // NaN stays NaN.
+      for (auto& v : h.at)
+        v = hn::IfThenZeroElse(hn::Le(v, hn::Zero(typename U::One())), v);
+      put(0, h);
     }
   }
+
+  const T* from_input;
+  const T* from_state;
+  const T* previous;
+  T* record;
+  const T* ahead;
+  bool save;
 };
 
 // The derivatives of the sigmoid and of tanh, given their values.
-template <class V>
-HWY_INLINE V SigmoidSlope(V y) {
-  return y * (hn::Set(hn::DFromV<V>(), 1) - y);
+template <class D, class V>
+HWY_INLINE V SigmoidSlope(D d, V y) {
+  return y * (Set(d, 1) - y);
 }
-template <class V>
-HWY_INLINE V TanhSlope(V y) {
-  const V one = hn::Set(hn::DFromV<V>(), 1);
-  return (one - y) * (one + y);
+template <class D, class V>
+HWY_INLINE V TanhSlope(D d, V y) {
+  return (Set(d, 1) - y) * (Set(d, 1) + y);
 }
 
-template <Pass kPass>
+template <Pass kPass, typename T>
 struct Backward {
-  static constexpr int kStages = 1;
+  HWY_INLINE Backward(const BackwardBlock<T>& block, int64_t row)
+      : record(block.records[row]),
+        link(block.links[row]),
+        saved_record(block.saved[row]),
+        ahead(block.saved[row + kRecordsAhead]),
+        previous(block.previous[row]),
+        previous_ahead(block.previous[row + kRecordsAhead]) {}
 
-  template <int kStage, class U>
-  static HWY_INLINE void Run(const Record& r, U u) {
+  template <class U>
+  HWY_INLINE void Run(const Record& r, U u) const {
     const typename U::D d;
+    const auto own = [&](int64_t field)
+                         HWY_ATTR { return u.Get(record + field); };
+    const auto put = [&](int64_t field, typename U::V value)
+                         HWY_ATTR { return u.Put(record + field, value); };
+    const auto saved = [&](int64_t field) HWY_ATTR {
+      u.Prefetch(ahead + field);
+      return u.Get(saved_record + field);
+    };
+    const auto before = [&](int64_t field) HWY_ATTR {
+      u.Prefetch(previous_ahead + field);
+      return u.Get(previous + field);
+    };
+    if constexpr (kPass == Pass::kGruResetGate ||
+                  kPass == Pass::kProjectedLstm) {
+      put(r.extra, saved(r.extra));
+    }
     if constexpr (kPass == Pass::kGruResetGate) {
-      const auto reset = u.Own(r.gate(0)), inner = u.Own(r.inner);
-      u.Put(r.gate(0), inner * u.Own(r.previous) * SigmoidSlope(reset));
-      u.Put(0, hn::MulAdd(inner, reset, u.Own(0)));
+      const auto reset = saved(r.gate(0)), inner = own(r.inner);
+      put(r.gate(0), inner * before(0) * SigmoidSlope(d, reset));
+      put(0, MulAdd(inner, reset, own(0)));
       return;
     }
-    const auto dh = kPass == Pass::kProjectedLstm ? u.Own(r.inner)
-                                                  : u.Own(r.dy) + u.Linked(0);
+    const auto dh =
+        kPass == Pass::kProjectedLstm ? own(r.inner) : own(r.dy) + u.Get(link);
     if constexpr (kPass == Pass::kLstm || kPass == Pass::kProjectedLstm) {
-      const auto i = u.Own(r.gate(0)), f = u.Own(r.gate(1));
-      const auto g = u.Own(r.gate(2)), o = u.Own(r.gate(3));
-      const auto squashed = Tanh(d, u.Own(r.c));
-      const auto dc = hn::MulAdd(dh * o, TanhSlope(squashed), u.Linked(r.c));
-      u.Put(r.gate(0), dc * g * SigmoidSlope(i));
-      u.Put(r.gate(1), dc * u.Own(r.previous + r.c) * SigmoidSlope(f));
-      u.Put(r.gate(2), dc * i * TanhSlope(g));
-      u.Put(r.gate(3), dh * squashed * SigmoidSlope(o));
-      u.Put(r.c, dc * f);
+      const auto i = saved(r.gate(0)), f = saved(r.gate(1));
+      const auto g = saved(r.gate(2)), o = saved(r.gate(3));
+      const auto squashed = Tanh(d, u.Get(saved_record + r.c));
+      const auto dc = MulAdd(dh * o, TanhSlope(d, squashed), u.Get(link + r.c));
+      put(r.gate(0), dc * g * SigmoidSlope(d, i));
+      put(r.gate(1), dc * before(r.c) * SigmoidSlope(d, f));
+      put(r.gate(2), dc * i * TanhSlope(d, g));
+      put(r.gate(3), dh * squashed * SigmoidSlope(d, o));
+      put(r.c, dc * f);
     } else if constexpr (kPass == Pass::kGru || kPass == Pass::kGruCandidate) {
-      const auto z = u.Own(r.gate(1)), n = u.Own(r.gate(2));
-      const auto dn = u.Put(r.gate(2), hn::NegMulAdd(dh, z, dh) * TanhSlope(n));
-      u.Put(r.gate(1), dh * (u.Own(r.previous) - n) * SigmoidSlope(z));
-      u.Put(0, dh * z);
+      const auto z = saved(r.gate(1)), n = saved(r.gate(2));
+      const auto dn = put(r.gate(2), NegMulAdd(dh, z, dh) * TanhSlope(d, n));
+      put(r.gate(1), dh * (before(0) - n) * SigmoidSlope(d, z));
+      put(0, dh * z);
       if constexpr (kPass == Pass::kGru) {
-        const auto reset = u.Own(r.gate(0));
-        u.Put(r.gate(0), dn * u.Own(r.extra) * SigmoidSlope(reset));
-        u.Put(r.extra, dn * reset);
+        const auto reset = saved(r.gate(0));
+        put(r.gate(0), dn * saved(r.extra) * SigmoidSlope(d, reset));
+        put(r.extra, dn * reset);
       }
     } else if constexpr (kPass == Pass::kTanh) {
-      u.Put(r.gates, dh * TanhSlope(u.Own(0)));
+      put(r.gates, dh * TanhSlope(d, saved(0)));
     } else if constexpr (kPass == Pass::kRelu) {
-      u.Put(r.gates, hn::IfThenElseZero(hn::Gt(u.Own(0), hn::Zero(d)), dh));
+      auto passed = saved(0);
+      for (size_t i = 0; i < std::size(passed.at); ++i) {
+        const auto on = hn::Gt(passed.at[i], hn::Zero(typename U::One()));
+        passed.at[i] = hn::IfThenElseZero(on, dh.at[i]);
+      }
+      put(r.gates, passed);
     }
   }
+
+  T* record;
+  const T* link;
+  const T* saved_record;
+  const T* ahead;
+  const T* previous;
+  const T* previous_ahead;
 };
 
-template <class Step, int kStage, typename T>
-HWY_INLINE void RunStage(const Record& r, T* record, const T* link,
-                         Range units) {
-  const int64_t lanes = hn::Lanes(hn::ScalableTag<T>());
-  int64_t i = units.begin;
-  for (; i + lanes <= units.end; i += lanes) {
-    Step::template Run<kStage>(r, Units<T, false>{record + i, link + i, 0});
-  }
-  if (const size_t left = units.end - i; left > 0) {
-    Step::template Run<kStage>(r, Units<T, true>{record + i, link + i, left});
-  }
-  if constexpr (kStage + 1 < Step::kStages) {
-    RunStage<Step, kStage + 1>(r, record, link, units);
-  }
-}
-
-template <class Step, typename T>
-void ForEachVector(const Block<T>& block) {
-  const Record r = *block.record;  // A copy, which the stores cannot alias.
+template <class Step, typename T, class Block>
+HWY_FLATTEN void ForEachVector(const Block& block) {
+  using Several = Units<T, 4>;
+  using Single = Units<T, 1>;
+  const Record r = *block.layout;  // A copy, which the stores cannot alias.
+  const Range units = block.units;
   for (int64_t row = 0; row < block.rows; ++row) {
-    RunStage<Step, 0>(r, block.records + row * block.stride, block.links[row],
-                      block.units);
+    const Step step(block, row);
+    int64_t i = units.begin;
+    for (; i + Several::kSize <= units.end; i += Several::kSize)
+      step.Run(r, Several{i});
+    for (; i + Single::kSize <= units.end; i += Single::kSize)
+      step.Run(r, Single{i});
+    if (const size_t left = units.end - i; left > 0)
+      step.Run(r, Units<T, 1, true>{i, left});
   }
 }
 
-template <template <Pass> class Step, typename T>
-void RunPass(Pass pass, const Block<T>& block) {
+template <template <Pass, typename> class Step, typename T, class Block>
+void RunPass(Pass pass, const Block& block) {
   switch (pass) {
     case Pass::kLstm:
-      return ForEachVector<Step<Pass::kLstm>>(block);
+      return ForEachVector<Step<Pass::kLstm, T>, T>(block);
     case Pass::kProjectedLstm:
-      return ForEachVector<Step<Pass::kProjectedLstm>>(block);
+      return ForEachVector<Step<Pass::kProjectedLstm, T>, T>(block);
     case Pass::kGru:
-      return ForEachVector<Step<Pass::kGru>>(block);
+      return ForEachVector<Step<Pass::kGru, T>, T>(block);
     case Pass::kGruResetGate:
-      return ForEachVector<Step<Pass::kGruResetGate>>(block);
+      return ForEachVector<Step<Pass::kGruResetGate, T>, T>(block);
     case Pass::kGruCandidate:
-      return ForEachVector<Step<Pass::kGruCandidate>>(block);
+      return ForEachVector<Step<Pass::kGruCandidate, T>, T>(block);
     case Pass::kTanh:
-      return ForEachVector<Step<Pass::kTanh>>(block);
+      return ForEachVector<Step<Pass::kTanh, T>, T>(block);
     case Pass::kRelu:
-      return ForEachVector<Step<Pass::kRelu>>(block);
+      return ForEachVector<Step<Pass::kRelu, T>, T>(block);
   }
 }
 
 template <typename T>
-void ApplyGates(Pass pass, const Block<T>& block) {
-  RunPass<Forward>(pass, block);
+void ApplyGates(Pass pass, const ForwardBlock<T>& block) {
+  RunPass<Forward, T>(pass, block);
 }
 
 template <typename T>
-void DifferentiateGates(Pass pass, const Block<T>& block) {
-  RunPass<Backward>(pass, block);
+void DifferentiateGates(Pass pass, const BackwardBlock<T>& block) {
+  RunPass<Backward, T>(pass, block);
 }
 
 }  // namespace jax_ext::cpu::HWY_NAMESPACE
@@ -200,19 +293,19 @@ HWY_AFTER_NAMESPACE();
 namespace jax_ext::cpu::rnn {
 
 template <typename T>
-void ApplyGates(Pass pass, const Block<T>& block) {
+void ApplyGates(Pass pass, const ForwardBlock<T>& block) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(ApplyGates<T>)(pass, block);
 }
 
 template <typename T>
-void DifferentiateGates(Pass pass, const Block<T>& block) {
+void DifferentiateGates(Pass pass, const BackwardBlock<T>& block) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(DifferentiateGates<T>)(pass, block);
 }
 
-template void ApplyGates(Pass, const Block<float>&);
-template void ApplyGates(Pass, const Block<double>&);
-template void DifferentiateGates(Pass, const Block<float>&);
-template void DifferentiateGates(Pass, const Block<double>&);
+template void ApplyGates(Pass, const ForwardBlock<float>&);
+template void ApplyGates(Pass, const ForwardBlock<double>&);
+template void DifferentiateGates(Pass, const BackwardBlock<float>&);
+template void DifferentiateGates(Pass, const BackwardBlock<double>&);
 
 }  // namespace jax_ext::cpu::rnn
 #endif  // HWY_ONCE

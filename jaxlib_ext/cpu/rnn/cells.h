@@ -8,6 +8,7 @@
 
 #include "jaxlib_ext/common/int_math.h"
 #include "jaxlib_ext/cpu/rnn/record.h"
+#include "jaxlib_ext/cpu/simd/table.h"
 
 namespace jax_ext::cpu::rnn {
 
@@ -38,26 +39,45 @@ inline Pass MainPass(const Shape& shape) {
   }
 }
 
-// Some units of the records of one step.
+// The arrays of pointers to records go on for this many more, to prefetch.
+inline constexpr int64_t kRecordsAhead = 2;
+
+// Some units of some entries of one step.
 template <typename T>
-struct Block {
-  const Record* record;
-  T* records;
-  int64_t stride;
+struct ForwardBlock {
+  const Record* layout;
   int64_t rows;
-  // For each record, the state that flows into it, or that state's gradient.
-  const T* const* links;
   Range units;
+  // The gates' sums, with the columns of RightMatrix::Transposed: from the
+  // input, and from the pass's recurrent product.
+  Table<T> from_input;
+  Table<T> from_state;
+  const T* const* previous;
+  T* const* records;
+  bool save;  // Whether to write more than Record::inference_width.
 };
 
-// Turns the sums in `gates` into activations and the new state.
+// Turns the sums into activations and the new state.
 template <typename T>
-void ApplyGates(Pass pass, const Block<T>& block);
+void ApplyGates(Pass pass, const ForwardBlock<T>& block);
 
-// Turns the activations into the gradients of their sums. It leaves in `h` and
-// `c` the previous state's gradient, but for the share through the weights.
 template <typename T>
-void DifferentiateGates(Pass pass, const Block<T>& block);
+struct BackwardBlock {
+  const Record* layout;
+  int64_t rows;
+  Range units;
+  Table<T> records;
+  // For each entry, the gradient that flows into its state, its saved record,
+  // and the state before it.
+  const T* const* links;
+  const T* const* saved;
+  const T* const* previous;
+};
+
+// Writes the gradients of the gates' sums. It leaves in `h` and `c` the
+// previous state's gradient, but for the share through the weights.
+template <typename T>
+void DifferentiateGates(Pass pass, const BackwardBlock<T>& block);
 
 }  // namespace jax_ext::cpu::rnn
 

@@ -4,22 +4,27 @@
 #include <algorithm>
 #include <vector>
 
+#include "jaxlib_ext/cpu/rnn/cells.h"
+#include "jaxlib_ext/cpu/rnn/forward_weights.h"
 #include "jaxlib_ext/cpu/rnn/kernels.h"
 #include "jaxlib_ext/cpu/rnn/sequence.h"
-#include "jaxlib_ext/cpu/rnn/workspace.h"
+#include "jaxlib_ext/cpu/rnn/states.h"
 
 namespace jax_ext::cpu::rnn {
 namespace {
 
-// One run's weights, ready for products.
+// What one share needs for a chunk.
 template <typename T>
-struct RunWeights {
-  RightMatrix<T> input;
-  RightMatrix<T> recurrent[4];  // By gate.
-  RightMatrix<T> projection;
-  // Both biases, summed where the cell adds them together. Null if none.
-  T* bias = nullptr;
-  T* recurrent_bias = nullptr;
+struct Workspace {
+  std::vector<States<T>> states;  // For each run that is under way.
+  // By entry.
+  Table<T> inputs;
+  Table<T> from_input;
+  Table<T> unsaved_records;
+  std::vector<T*> records;
+  std::vector<const T*> previous;
+  // By entry of one step, so that it stays in L1.
+  Table<T> from_state;
 };
 
 template <typename T>
@@ -62,36 +67,24 @@ class ForwardPass {
 
  private:
   bool Prepare() {
-    const int64_t sums = s_.gates() * s_.hidden;
-    std::vector<const RightMatrix<T>*> matrices;
-    const auto describe = [&](RightMatrix<T>& matrix, const void* data,
-                              int64_t rows, int64_t width, bool pack) {
-      matrix = {data, p_.weight_dtype, width, rows, width, /*transposed=*/true};
-      if (pack) arena_.Request(&matrix.packed, matrix.PackedSize());
-      matrices.push_back(&matrix);
-    };
+    std::vector<const RightMatrix<T>*> to_pack;
     for (int64_t run = 0; run < s_.runs(); ++run) {
-      const Weights& given = p_.weights[run];
-      RunWeights<T>& w = weights_[run];
-      describe(w.input, given.ih, sums, s_.layer_input(run / s_.directions()),
-               plan_.pack_input_weights);
-      for (int gate = 0; gate < s_.gates(); ++gate) {
-        const int64_t offset = gate * s_.hidden * s_.output();
-        describe(w.recurrent[gate], Advance(given.hh, p_.weight_dtype, offset),
-                 s_.hidden, s_.output(), plan_.pack_recurrent_weights);
-      }
-      if (given.hr) {
-        describe(w.projection, given.hr, s_.projection, s_.hidden,
-                 plan_.pack_recurrent_weights);
-      }
-      if (given.bias_ih) {
-        arena_.Request(&w.bias, sums);
-        arena_.Request(&w.recurrent_bias, sums);
-      }
+      weights_[run].Request(arena_, p_, plan_, run, to_pack);
     }
+    const int64_t entries = plan_.chunk_entries;
+    const int64_t sums = weights_[0].input.columns;
     for (Workspace<T>& work : workspaces_) {
-      work.Request(arena_, s_, plan_, r_.forward_width,
-                   s_.bidirectional ? 1 : s_.layers);
+      work.states.resize(s_.bidirectional ? 1 : s_.layers);
+      for (States<T>& states : work.states) states.Request(arena_, s_, plan_);
+      arena_.Request(&work.inputs, entries, s_.widest_input());
+      arena_.Request(&work.from_input, entries, sums);
+      arena_.Request(&work.from_state, plan_.group_rows,
+                     std::max(sums, weights_[0].inner.columns));
+      if (results_.saved == nullptr) {
+        arena_.Request(&work.unsaved_records, entries, r_.inference_width);
+      }
+      work.records.resize(entries + kRecordsAhead);
+      work.previous.resize(entries);
     }
     // The saved records hold each layer's output anyway.
     if (s_.bidirectional && results_.saved == nullptr) {
@@ -101,15 +94,9 @@ class ForwardPass {
     }
     if (!arena_.Allocate()) return false;
 
-    PackAll(team_, std::move(matrices));
-    // A GRU multiplies its last gate's recurrent bias by the reset gate.
-    const int64_t summed = s_.cell == Cell::kGru ? 2 * s_.hidden : sums;
+    PackAll(team_, to_pack);
     for (int64_t run = 0; run < s_.runs(); ++run) {
-      const RunWeights<T>& w = weights_[run];
-      if (w.bias == nullptr) continue;
-      LoadRow(p_.weights[run].bias_ih, p_.weight_dtype, sums, w.bias);
-      LoadRow(p_.weights[run].bias_hh, p_.weight_dtype, sums, w.recurrent_bias);
-      AddRows(w.recurrent_bias, 1, 0, summed, w.bias);
+      weights_[run].LoadBiases(p_, run);
     }
     return true;
   }
@@ -142,95 +129,109 @@ class ForwardPass {
   void RunStack(Team& team, Workspace<T>& work, Range rows, Range runs,
                 const LayerInput& input, const Sink& output) {
     for (int64_t run = runs.begin; run < runs.end; ++run) {
-      work.LoadState(s_, run, rows, run - runs.begin, p_.h, p_.c);
+      work.states[run - runs.begin].Load(run, rows, p_.h, p_.c);
     }
     Walk walk(p_, runs.begin, Walk::kStates, rows, plan_.chunk_entries);
     while (walk.Next()) {
       const std::vector<Entry>& entries = walk.entries();
-      ForEachRow(team, entries.size(), s_.layer_input(input.layer),
-                 [&](int64_t i) { input.Load(p_, entries[i], work.input(i)); });
+      ForEachRow(
+          team, entries.size(), s_.layer_input(input.layer),
+          [&](int64_t i) { input.Load(p_, entries, i, work.inputs[i]); });
       for (int64_t run = runs.begin; run < runs.end; ++run) {
-        work.Link(walk, run - runs.begin);
+        States<T>& states = work.states[run - runs.begin];
+        PlaceRecords(work, entries, run);
+        states.Link(walk, work.records, work.previous.data());
         if (!entries.empty()) RunChunk(team, work, walk, weights_[run]);
-        work.Carry(team, walk, run - runs.begin);
+        states.Carry(team, walk, work.records);
         HandOn(team, work, entries, run,
                run + 1 < runs.end ? nullptr : &output);
       }
     }
-    for (int64_t run = runs.begin; run < runs.end; ++run) {
-      work.StoreState(s_, run, rows, run - runs.begin, results_.h, results_.c);
+    for (const States<T>& states : work.states) {
+      states.Store(results_.h, results_.c);
     }
   }
 
-  // Saves the records, and passes h to `output`, or if that is null to the next
-  // layer's inputs.
+  // Records that are to be saved are written in place.
+  void PlaceRecords(Workspace<T>& work, const std::vector<Entry>& entries,
+                    int64_t run) const {
+    const Sink saved =
+        results_.saved ? Sink::Saved(p_, results_.saved, run) : Sink();
+    for (size_t i = 0; i < entries.size(); ++i) {
+      work.records[i] = saved.data ? static_cast<T*>(saved.At(entries[i]))
+                                   : work.unsaved_records[i];
+    }
+  }
+
+  // Passes h to `output`, or if that is null to the next layer's inputs.
   void HandOn(Team& team, Workspace<T>& work, const std::vector<Entry>& entries,
               int64_t run, const Sink* output) {
     const int64_t width = s_.output();
-    const Sink saved =
-        results_.saved ? Sink::Saved(p_, results_.saved, run) : Sink();
-    ForEachRow(team, entries.size(), width + saved.row_stride, [&](int64_t i) {
-      const T* record = work.record(i);
-      const Entry& entry = entries[i];
-      if (saved.data) {
-        StoreRow(record, r_.saved_width, saved.At(entry), saved.dtype);
-      }
+    ForEachRow(team, entries.size(), width, [&](int64_t i) {
       if (output == nullptr) {
-        std::copy_n(record, width, work.input(i));
-        LayerInput::Drop(p_, run, entry, {0, width}, work.input(i));
+        std::copy_n(work.records[i], width, work.inputs[i]);
+        LayerInput::Drop(p_, run, entries[i], {0, width}, work.inputs[i]);
       } else if (output->data) {
-        StoreRow(record, width, output->At(entry), output->dtype);
+        output->PrefetchAfter(entries, i, width);
+        StoreRow(work.records[i], width, output->At(entries[i]), output->dtype);
       }
     });
   }
 
   void RunChunk(Team& team, Workspace<T>& work, const Walk& walk,
-                const RunWeights<T>& w) {
-    const Range all = {0, static_cast<int64_t>(walk.entries().size())};
-    MultiplyTogether<T>(team, {all.size(), work.inputs, work.input_stride},
-                        w.input, work.WriteTo(all, r_.gates, w.bias));
+                const ForwardWeights<T>& w) {
+    const int64_t count = walk.entries().size(), steps = walk.steps().size();
+    MultiplyTogether<T>(team, count, work.inputs, w.input, work.from_input,
+                        w.input_bias);
 
-    const int64_t rows = CeilDiv(all.size(), walk.steps().size());
-    const int64_t grain = TileColumns<T>();
-    const Grid by_hidden =
-        MakeGrid(rows, s_.hidden, s_.gates() * s_.output(), grain, team.size());
-    const Grid by_output =
-        MakeGrid(rows, s_.output(), s_.hidden, grain, team.size());
+    // Whole cache lines of h, so that no two workers write to one.
+    const int64_t grain = 64 / sizeof(T), lanes = VectorLanes<T>();
+    const int64_t rows = CeilDiv(count, steps);
+    const Grid first = MakeGrid(
+        rows, s_.hidden, w.recurrent.groups * s_.output(), grain, team.size());
+    const Grid second =
+        s_.has_inner_product()
+            ? MakeGrid(rows, s_.output(), s_.hidden, grain, team.size())
+            : Grid();
+    // Multiplies the field of `left` that a task needs, for its units.
+    const auto multiply = [&](int64_t step, const Grid& grid, int64_t task,
+                              const T* const* left, int64_t field,
+                              const RightMatrix<T>& right, const T* bias) {
+      const Range entries = walk.EntriesOfTask(step, grid, task);
+      const Range units = grid.Columns(task);
+      const Table<T> sums =
+          work.from_state.From(entries.begin - walk.steps()[step].begin);
+      Multiply(
+          LeftMatrix<T>::Scattered(entries.size(), left + entries.begin, field),
+          right,
+          {right.groups * units.begin,
+           right.groups * RoundUp(units.end, lanes)},
+          ResultMatrix<T>::Overwrite(sums, bias));
+      return ForwardBlock<T>{&r_,
+                             entries.size(),
+                             units,
+                             work.from_input.From(entries.begin),
+                             sums,
+                             work.previous.data() + entries.begin,
+                             work.records.data() + entries.begin,
+                             results_.saved != nullptr};
+    };
     const Pass pass = MainPass(s_);
-    for (const Range step : walk.steps()) {
-      const auto phase = [&](const Grid& grid, const auto& body) {
-        team.ParallelFor(grid.tasks(), [&](int64_t task, int) {
-          body(walk.EntriesOfPart(step, grid.row_parts, grid.RowPart(task)),
-               grid.Columns(task));
-        });
-      };
-      phase(by_hidden, [&](Range entries, Range units) {
-        const LeftMatrix<T> h = work.Linked(entries);
-        for (int gate = 0; gate < (s_.is_gru() ? 2 : s_.gates()); ++gate) {
-          Multiply(h, w.recurrent[gate], units,
-                   work.AddTo(entries, r_.gate(gate)));
-        }
-        if (pass == Pass::kGru) {
-          const T* bias = w.bias ? w.recurrent_bias + 2 * s_.hidden : nullptr;
-          Multiply(h, w.recurrent[2], units,
-                   work.WriteTo(entries, r_.extra, bias));
-        }
-        ApplyGates(pass == Pass::kGruCandidate ? Pass::kGruResetGate : pass,
-                   work.Units(r_, entries, units));
-      });
-      if (pass == Pass::kGruCandidate) {
-        phase(by_hidden, [&](Range entries, Range units) {
-          Multiply(work.Field(entries, r_.extra), w.recurrent[2], units,
-                   work.AddTo(entries, r_.gate(2)));
-          ApplyGates(pass, work.Units(r_, entries, units));
-        });
-      } else if (pass == Pass::kProjectedLstm) {
-        phase(by_output, [&](Range entries, Range units) {
-          Multiply(work.Field(entries, r_.extra), w.projection, units,
-                   work.WriteTo(entries, 0));
-        });
+    const auto recur = [&](int64_t step, int64_t task) {
+      ApplyGates(pass == Pass::kGruCandidate ? Pass::kGruResetGate : pass,
+                 multiply(step, first, task, work.previous.data(), 0,
+                          w.recurrent, w.state_bias));
+    };
+    const auto finish = [&](int64_t step, int64_t task) {
+      const ForwardBlock<T> block = multiply(
+          step, second, task, work.records.data(), r_.extra, w.inner, nullptr);
+      if (pass == Pass::kGruCandidate) return ApplyGates(pass, block);
+      for (int64_t row = 0; row < block.rows; ++row) {
+        std::copy_n(block.from_state[row] + block.units.begin,
+                    block.units.size(), block.records[row] + block.units.begin);
       }
-    }
+    };
+    ForEachStep(team, steps, first, recur, second, finish);
   }
 
   const Problem& p_;
@@ -240,7 +241,7 @@ class ForwardPass {
   Team team_;
   const Plan plan_;
   Arena<T> arena_;
-  std::vector<RunWeights<T>> weights_;
+  std::vector<ForwardWeights<T>> weights_;
   std::vector<Workspace<T>> workspaces_;
   T* between_[2] = {};  // The outputs of alternate bidirectional layers.
 };

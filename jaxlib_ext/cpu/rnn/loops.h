@@ -38,12 +38,8 @@ void ForEachGroup(Team& team, const Plan& plan, const Body& body) {
   });
 }
 
-// Packs those of `matrices` that have room for it.
 template <typename T>
-void PackAll(Team& team, std::vector<const RightMatrix<T>*> matrices) {
-  const auto unpacked = [](const auto* m) { return m->packed == nullptr; };
-  matrices.erase(std::remove_if(matrices.begin(), matrices.end(), unpacked),
-                 matrices.end());
+void PackAll(Team& team, const std::vector<const RightMatrix<T>*>& matrices) {
   int64_t elements = 0;
   for (const RightMatrix<T>* m : matrices) elements += m->PackedSize();
   const int64_t tasks = CopyTasks(elements, team.size());
@@ -55,20 +51,39 @@ void PackAll(Team& team, std::vector<const RightMatrix<T>*> matrices) {
   });
 }
 
-// A whole product, shared among the team. `a` is given by its data and stride.
+// c = bias + a * b for the first `rows` rows, shared among the team.
 template <typename T>
-void MultiplyTogether(Team& team, const LeftMatrix<T>& a,
-                      const RightMatrix<T>& b, const ResultMatrix<T>& c) {
+void MultiplyTogether(Team& team, int64_t rows, Table<T> a,
+                      const RightMatrix<T>& b, Table<T> c,
+                      const T* bias = nullptr) {
   const Grid grid =
-      MakeGrid(a.rows, b.columns, b.depth, TileColumns<T>(), team.size());
+      MakeGrid(rows, b.columns, b.depth, TileColumns<T>(), team.size());
   team.ParallelFor(grid.tasks(), [&](int64_t task, int) {
-    const Range rows = Part(a.rows, grid.row_parts, grid.RowPart(task));
-    ResultMatrix<T> part = c;
-    part.data += rows.begin * c.stride;
-    if (c.init) part.init += rows.begin * c.init_stride;
-    Multiply<T>({rows.size(), a.data + rows.begin * a.stride, a.stride}, b,
-                grid.Columns(task), part);
+    const Range part = Part(rows, grid.row_parts, grid.RowPart(task));
+    Multiply(LeftMatrix<T>::Dense(part.size(), a.From(part.begin)), b,
+             grid.Columns(task),
+             ResultMatrix<T>::Overwrite(c.From(part.begin), bias));
   });
+}
+
+// Goes through `steps` steps. In each it calls `first(step, task)` for the
+// tasks of `first_grid` and then, if that has any, `second` for those of
+// `second_grid`.
+template <typename First, typename Second>
+void ForEachStep(Team& team, int64_t steps, const Grid& first_grid,
+                 const First& first, const Grid& second_grid,
+                 const Second& second) {
+  const int64_t first_tasks = first_grid.tasks();
+  const int64_t second_tasks = second_grid.tasks();
+  if (second_tasks == 0) return team.ParallelPhases(steps, first_tasks, first);
+  team.ParallelPhases(2 * steps, std::max(first_tasks, second_tasks),
+                      [&](int64_t phase, int64_t task) {
+                        if (phase % 2 == 0) {
+                          if (task < first_tasks) first(phase / 2, task);
+                        } else if (task < second_tasks) {
+                          second(phase / 2, task);
+                        }
+                      });
 }
 
 }  // namespace jax_ext::cpu::rnn

@@ -26,7 +26,7 @@ constexpr int64_t kSmallChunkEntries = 128;
 // Multiplications worth about a microsecond: what handing out a task costs.
 constexpr int64_t kMinTaskWork = 40'000;
 // Past this, a worker gets several tasks, so that a slow one can be helped.
-constexpr int64_t kLongTaskWork = 25 * kMinTaskWork;
+constexpr int64_t kLongTaskWork = 12 * kMinTaskWork;
 constexpr int64_t kMaxTasksPerWorker = 4;
 
 // Loading a weight takes as long as multiplying it with this many rows.
@@ -103,13 +103,13 @@ Plan MakePlan(const Problem& problem, int workers, bool weight_gradients) {
   for (const Range& share : plan.shares) {
     largest = std::max(largest, share.size());
   }
+  int64_t entries = cached ? kSmallChunkEntries : kChunkEntries;
   // Cached weights cost little to go through again, so there a chunk can stay
-  // small beside the saved records.
-  const int64_t entries =
-      cached
-          ? std::min(kSmallChunkEntries,
-                     std::max({positions / 6, largest, kSmallChunkEntries / 4}))
-          : kChunkEntries;
+  // small beside the saved records and the gradients.
+  if (cached && weight_gradients) {
+    entries =
+        std::min(entries, std::max({positions / 6, largest, entries / 4}));
+  }
   plan.group_rows = std::min(largest, entries);
   plan.chunk_entries =
       std::min(entries, plan.group_rows * std::max<int64_t>(s.steps, 1));

@@ -31,10 +31,10 @@ Plan MakePlan(const Problem& problem, int workers, bool weight_gradients);
 
 // A product's result, cut into one rectangle per task.
 struct Grid {
-  int64_t row_parts;
-  int64_t column_parts;
-  int64_t columns;
-  int64_t grain;
+  int64_t row_parts = 0;
+  int64_t column_parts = 0;
+  int64_t columns = 0;
+  int64_t grain = 1;
 
   int64_t tasks() const { return row_parts * column_parts; }
   int64_t RowPart(int64_t task) const { return task % row_parts; }

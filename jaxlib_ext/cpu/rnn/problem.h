@@ -3,6 +3,7 @@
 #ifndef JAXLIB_EXT_CPU_RNN_PROBLEM_H_
 #define JAXLIB_EXT_CPU_RNN_PROBLEM_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -30,12 +31,19 @@ struct Shape {
     return cell == Cell::kGru || cell == Cell::kGruResetBefore;
   }
   int gates() const { return cell == Cell::kLstm ? 4 : is_gru() ? 3 : 1; }
+  // Whether a step has a second product, which needs the first one's gates.
+  bool has_inner_product() const {
+    return cell == Cell::kGruResetBefore || projection > 0;
+  }
   int directions() const { return bidirectional ? 2 : 1; }
   // The width of h.
   int64_t output() const { return projection > 0 ? projection : hidden; }
   int64_t layer_output() const { return directions() * output(); }
   int64_t layer_input(int64_t layer) const {
     return layer == 0 ? input : layer_output();
+  }
+  int64_t widest_input() const {
+    return std::max(input, layer_input(layers - 1));
   }
   // Layers and directions are numbered together, as "runs".
   int64_t runs() const { return layers * directions(); }

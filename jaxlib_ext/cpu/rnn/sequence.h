@@ -3,7 +3,9 @@
 #ifndef JAXLIB_EXT_CPU_RNN_SEQUENCE_H_
 #define JAXLIB_EXT_CPU_RNN_SEQUENCE_H_
 
+#include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "jaxlib_ext/cpu/rnn/loops.h"
 #include "jaxlib_ext/cpu/rnn/record.h"
@@ -37,6 +39,17 @@ struct SequenceOf {
     return Advance(data, dtype, row * row_stride + step * step_stride);
   }
   Pointer At(const Entry& entry) const { return At(entry.row, entry.step); }
+  // Rows that follow each other in a walk lie far apart. So whoever copies that
+  // of entry `i` asks for the start of a later one.
+  void PrefetchAfter(const std::vector<Entry>& entries, size_t i,
+                     int64_t width) const {
+    constexpr size_t kRowsAhead = 6;
+    constexpr int64_t kMaxBytes = 512;
+    if (i + kRowsAhead >= entries.size()) return;
+    const char* row = static_cast<const char*>(At(entries[i + kRowsAhead]));
+    const int64_t bytes = std::min(width * SizeOf(dtype), kMaxBytes);
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
+  }
   SequenceOf Shifted(int64_t columns) const {
     return {Advance(data, dtype, columns), dtype, row_stride, step_stride};
   }
@@ -74,10 +87,13 @@ struct LayerInput {
   }
 
   template <typename T>
-  void Load(const Problem& p, const Entry& entry, T* to) const {
+  void Load(const Problem& p, const std::vector<Entry>& entries, int64_t index,
+            T* to) const {
+    const Entry& entry = entries[index];
     const int count = layer == 0 ? 1 : p.shape.directions();
     const int64_t width = p.shape.layer_input(layer) / count;
     for (int i = 0; i < count; ++i) {
+      parts[i].PrefetchAfter(entries, index, width);
       LoadRow(parts[i].At(entry), parts[i].dtype, width, to + i * width);
     }
     if (layer > 0) Drop(p, layer - 1, entry, {0, count * width}, to);

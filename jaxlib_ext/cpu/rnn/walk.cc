@@ -43,8 +43,10 @@ bool Walk::Next() {
   return true;
 }
 
-Range Walk::EntriesOfPart(Range step, int64_t parts, int64_t index) const {
-  if (parts == 1) return step;
+Range Walk::EntriesOfTask(int64_t index, const Grid& grid, int64_t task) const {
+  if (index < 0 || index >= static_cast<int64_t>(steps_.size())) return {};
+  const Range step = steps_[index];
+  if (grid.row_parts == 1) return step;
   const auto first_from = [&](int64_t offset) {
     const auto is_before = [&](const Entry& entry) {
       return entry.row < rows_.begin + offset;
@@ -53,7 +55,7 @@ Range Walk::EntriesOfPart(Range step, int64_t parts, int64_t index) const {
                                 entries_.begin() + step.end, is_before) -
            entries_.begin();
   };
-  const Range part = Part(rows_.size(), parts, index);
+  const Range part = Part(rows_.size(), grid.row_parts, grid.RowPart(task));
   return {first_from(part.begin), first_from(part.end)};
 }
 

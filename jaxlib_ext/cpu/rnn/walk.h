@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "jaxlib_ext/common/int_math.h"
+#include "jaxlib_ext/cpu/rnn/plan.h"
 #include "jaxlib_ext/cpu/rnn/problem.h"
 
 namespace jax_ext::cpu::rnn {
@@ -45,8 +46,9 @@ class Walk {
   // The link to a row's state at the end of the chunk.
   int64_t last_link(int64_t row) const { return last_[row - rows_.begin]; }
 
-  // The entries of `step` whose rows are in part `index` of `parts`.
-  Range EntriesOfPart(Range step, int64_t parts, int64_t index) const;
+  // The entries of a step whose rows belong to a task. There are none for an
+  // index outside steps().
+  Range EntriesOfTask(int64_t index, const Grid& grid, int64_t task) const;
 
  private:
   const Problem& problem_;

@@ -7,7 +7,9 @@
 #include <array>
 #include <vector>
 
-#include "jaxlib_ext/cpu/rnn/workspace.h"
+#include "jaxlib_ext/cpu/rnn/arena.h"
+#include "jaxlib_ext/cpu/rnn/loops.h"
+#include "jaxlib_ext/cpu/rnn/record.h"
 #include "jaxlib_ext/cpu/simd/rows.h"
 
 namespace jax_ext::cpu::rnn {
@@ -15,6 +17,14 @@ namespace jax_ext::cpu::rnn {
 template <typename T>
 class WeightSums {
  public:
+  // What the backward steps leave for each entry of a chunk.
+  struct Chunk {
+    int64_t entries;
+    Table<T> records;
+    Table<T> inputs;
+    const T* const* previous;
+  };
+
   WeightSums(const Problem& problem, const Plan& plan)
       : p_(problem),
         s_(problem.shape),
@@ -22,18 +32,22 @@ class WeightSums {
         chunk_entries_(plan.chunk_entries),
         shares_(plan.shares.size()) {}
 
-  void Request(Arena<T>& arena) {
-    const int64_t widest = std::max(s_.input, s_.layer_input(s_.layers - 1));
-    const std::array<int64_t, kArrays> sizes = Sizes(widest);
-    const int64_t widths[] = {widest, s_.output(), HasThird() ? s_.hidden : 0};
+  void Request(Arena<T>& arena, int workers) {
+    const std::array<int64_t, kArrays> sizes = Sizes(s_.widest_input());
+    const int64_t widths[] = {s_.widest_input(), s_.output(),
+                              s_.has_inner_product() ? s_.hidden : 0};
     for (Share& share : shares_) {
       for (int i = 0; i < kArrays; ++i) {
         if (!WritesResult(share)) arena.Request(&share.sums[i], sizes[i]);
       }
       for (int i = 0; i < 3; ++i) {
-        const RightMatrix<T> largest = {nullptr, p_.dtype, chunk_entries_,
-                                        widths[i]};
+        const auto largest = RightMatrix<T>::Straight(
+            nullptr, p_.dtype, chunk_entries_, widths[i], 0);
         arena.Request(&share.packed[i], largest.PackedSize());
+      }
+      share.transposed.resize(shares_.size() == 1 ? workers : 1);
+      for (Table<T>& table : share.transposed) {
+        arena.Request(&table, kBlockRows, chunk_entries_);
       }
     }
   }
@@ -51,43 +65,61 @@ class WeightSums {
     for (Share& share : shares_) share.started = false;
   }
 
-  // Adds the first `entries` records and inputs of `work`.
-  void Add(Team& team, int64_t index, const Workspace<T>& work,
-           int64_t entries) {
+  void Add(Team& team, int64_t index, const Chunk& chunk) {
     Share& share = shares_[index];
-    const auto right = [&](int i, const T* data, int64_t stride,
-                           int64_t width) {
-      return RightMatrix<T>{data,   p_.dtype, entries,        width,
-                            stride, false,    share.packed[i]};
+    std::vector<const RightMatrix<T>*> to_pack;
+    const auto describe = [&](RightMatrix<T>& matrix, Table<T> rows,
+                              int64_t width) {
+      matrix = RightMatrix<T>::Straight(rows.data, p_.dtype, chunk.entries,
+                                        width, rows.stride);
+      matrix.packed = share.packed[to_pack.size()];
+      to_pack.push_back(&matrix);
     };
-    const int64_t hidden = s_.hidden, sums = s_.gates() * hidden;
-    const RightMatrix<T> x = right(0, work.inputs, work.input_stride, input_);
-    const RightMatrix<T> h =
-        right(1, work.records + r_.previous, work.stride, s_.output());
-    const RightMatrix<T> extra =
-        right(2, work.records + r_.extra, work.stride, HasThird() ? hidden : 0);
-    PackAll<T>(team, {&x, &h, &extra});
-
-    T* const* to = share.sums.data();
-    const int64_t main = s_.is_gru() ? 2 * hidden : sums;
-    std::vector<Product> products = {
-        {r_.gates, sums, &x, to[kIh], to[kBiasIh]},
-        {r_.gates, main, &h, to[kHh], to[kBiasHh]}};
-    if (s_.is_gru()) {
-      const bool after = s_.cell == Cell::kGru;
-      products.push_back({after ? r_.extra : r_.gate(2), hidden,
-                          after ? &h : &extra, to[kHh] + main * hidden,
-                          HasBias() ? to[kBiasHh] + main : nullptr});
-    } else if (s_.projection > 0) {
-      products.push_back({r_.dy, s_.projection, &extra, to[kHr], nullptr});
+    RightMatrix<T> x, h, extra;
+    describe(x, chunk.inputs, input_);
+    describe(h, {}, s_.output());
+    h.row_pointers = chunk.previous;
+    if (s_.has_inner_product()) {
+      describe(extra, chunk.records.From(0, r_.extra), s_.hidden);
     }
-    const int64_t tasks =
-        MakeGrid(input_ + s_.output(), sums, entries, kTileRows, team.size())
-            .column_parts;
-    team.ParallelFor(tasks, [&](int64_t task, int) {
-      for (const Product& product : products) {
-        AddRowsOf(product, Part(product.rows, tasks, task, kTileRows), work,
-                  share.started);
+    PackAll(team, to_pack);
+
+    const int64_t hidden = s_.hidden, sums = s_.gates() * hidden;
+    const int64_t main = s_.is_gru() ? 2 * hidden : sums;
+    const auto target = [&](const RightMatrix<T>& right, int weight, int bias,
+                            int64_t row) {
+      return Target{&right,
+                    {share.sums[weight] + row * right.columns, right.columns},
+                    HasBias() ? share.sums[bias] + row : nullptr};
+    };
+    std::vector<Field> fields = {
+        {r_.gates,
+         main,
+         {target(x, kIh, kBiasIh, 0), target(h, kHh, kBiasHh, 0)}}};
+    if (s_.cell == Cell::kGru) {
+      fields.push_back({r_.gate(2), hidden, {target(x, kIh, kBiasIh, main)}});
+      fields.push_back({r_.extra, hidden, {target(h, kHh, kBiasHh, main)}});
+    } else if (s_.cell == Cell::kGruResetBefore) {
+      fields.push_back(
+          {r_.gate(2),
+           hidden,
+           {target(x, kIh, kBiasIh, main), target(extra, kHh, kBiasHh, main)}});
+    } else if (s_.projection > 0) {
+      fields.push_back(
+          {r_.dy, s_.projection, {{&extra, {share.sums[kHr], hidden}}}});
+    }
+    const int64_t tasks = MakeGrid(input_ + s_.output(), sums, chunk.entries,
+                                   kTileRows, team.size())
+                              .column_parts;
+    team.ParallelFor(tasks, [&](int64_t task, int worker) {
+      for (const Field& field : fields) {
+        const Range rows = Part(field.width, tasks, task, kTileRows);
+        for (int64_t first = rows.begin; first < rows.end;
+             first += kBlockRows) {
+          AddBlock(chunk, field,
+                   {first, std::min(first + kBlockRows, rows.end)},
+                   share.transposed[worker], share.started);
+        }
       }
     });
     share.started = true;
@@ -120,41 +152,52 @@ class WeightSums {
  private:
   enum { kIh, kHh, kBiasIh, kBiasHh, kHr, kArrays };
 
+  // The rows of a weight's gradient whose operand is transposed at a time.
+  static constexpr int64_t kBlockRows = 16 * kTileRows;
+
   struct Share {
     std::array<T*, kArrays> sums = {};
     T* packed[3] = {};  // A chunk's inputs, previous h and `extra`.
+    std::vector<Table<T>> transposed;  // By worker.
     bool started = false;
   };
 
   // weights += transpose(field) * right, and bias += the field's sum.
-  struct Product {
-    int64_t field;
-    int64_t rows;
-    const RightMatrix<T>* right;
-    T* weights;
-    T* bias;
+  struct Target {
+    const RightMatrix<T>* right = nullptr;
+    Table<T> weights;
+    T* bias = nullptr;
+  };
+  struct Field {
+    int64_t offset;
+    int64_t width;
+    Target targets[2];
   };
 
-  void AddRowsOf(const Product& product, Range rows, const Workspace<T>& work,
-                 bool started) const {
-    const RightMatrix<T>& right = *product.right;
-    const T* field = work.records + product.field + rows.begin;
-    T* to = product.weights + rows.begin * right.columns;
-    Multiply<T>({rows.size(), field, work.stride, /*transposed=*/true}, right,
-                {0, right.columns},
-                started ? ResultMatrix<T>::Accumulate(to, right.columns)
-                        : ResultMatrix<T>::Overwrite(to, right.columns));
-    if (HasBias() && product.bias) {
-      T* bias = product.bias + rows.begin;
-      if (!started) std::fill_n(bias, rows.size(), T(0));
-      AddRows(field, right.depth, work.stride, rows.size(), bias);
+  static void AddBlock(const Chunk& chunk, const Field& field, Range rows,
+                       Table<T> transposed, bool started) {
+    const Table<T> from = chunk.records.From(0, field.offset + rows.begin);
+    Transpose(from.data, from.stride, chunk.entries, rows.size(),
+              transposed.data, transposed.stride);
+    T total[kBlockRows] = {};
+    if (field.targets[0].bias) {
+      AddRows(from.data, chunk.entries, from.stride, rows.size(), total);
+    }
+    for (const Target& target : field.targets) {
+      if (target.right == nullptr) continue;
+      const Table<T> to = target.weights.From(rows.begin);
+      Multiply(LeftMatrix<T>::Dense(rows.size(), transposed), *target.right,
+               {0, target.right->columns},
+               started ? ResultMatrix<T>::Accumulate(to)
+                       : ResultMatrix<T>::Overwrite(to));
+      if (target.bias == nullptr) continue;
+      if (!started) std::fill_n(target.bias + rows.begin, rows.size(), T(0));
+      AddRows(total, 1, 0, rows.size(), target.bias + rows.begin);
     }
   }
 
   bool HasBias() const { return p_.weights[0].bias_ih != nullptr; }
-  bool HasThird() const {
-    return s_.projection > 0 || s_.cell == Cell::kGruResetBefore;
-  }
+
   // The first share sums straight into the results, if their dtype allows.
   bool WritesResult(const Share& share) const {
     return &share == shares_.data() && p_.weight_dtype == p_.dtype;

@@ -14,7 +14,10 @@ simd_library(
 
 jax_ext_cc_library(
     name = "math",
-    textual_hdrs = ["math-inl.h"],
+    textual_hdrs = [
+        "bundle-inl.h",
+        "math-inl.h",
+    ],
     deps = [HIGHWAY],
 )
 
@@ -25,6 +28,11 @@ jax_ext_cc_library(
         "//jaxlib_ext/common:base",
         HIGHWAY,
     ],
+)
+
+jax_ext_cc_library(
+    name = "table",
+    hdrs = ["table.h"],
 )
 
 simd_library(
@@ -41,7 +49,10 @@ simd_library(
     hdrs = ["gemm.h"],
     local_defines = defines,
     textual_hdrs = ["pack-inl.h"],
-    deps = [":load"],
+    deps = [
+        ":load",
+        ":table",
+    ],
 ) for name, defines in {
     "gemm": [],
     "gemm_with_wide_tiles": ["JAX_EXT_WIDE_TILES"],

@@ -23,21 +23,22 @@ constexpr int kTileVectors = 2;
 constexpr int kMaxVectors = 4;
 constexpr int kMaxSums = kTileRows * kTileVectors;
 
-// The panel of B under one tile stays in L1 while the tiles above it run.
-constexpr int64_t kMaxDepth = 512 / kTileVectors;
+// Each block of depth costs a pass over C. With narrow tiles, a deep panel of B
+// that comes from L2 measures faster than one that stays in L1.
+constexpr int64_t kMaxDepth = kTileVectors == 2 ? 512 : 128;
 
 // The rows of A that stay in L2 while the panels of B pass.
-constexpr int64_t kMaxRows = 32 * kTileRows;
-// Fewer when they are copied to the stack first.
-constexpr int64_t kMaxTransposedRows = 16 * kTileRows;
-// Not a power of two, which would put the copy's rows in the same cache sets.
-constexpr int64_t kCopyStride = kMaxDepth + 16;
+constexpr int64_t kMaxRows = 8192 / kMaxDepth * kTileRows;
 
-// Steps of depth per turn of the innermost loop.
-constexpr int kUnroll = 4;
+// Steps of depth, and lines prefetched, per turn of the innermost loop. When
+// another hardware thread shares the core, every instruction in it counts.
+constexpr int kUnroll = 8;
+constexpr int kPrefetches = kTileVectors;
 
 template <typename T>
-constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<T>());
+int64_t VectorLanes() {
+  return kLanes<T>;
+}
 
 template <typename T>
 int64_t TileColumns() {
@@ -59,7 +60,7 @@ template <typename T>
 void Pack(const RightMatrix<T>& b, Range columns) {
   const int64_t blocks = DepthBlocks(b.depth);
   // A transposed source is read row by row, through all the blocks.
-  const int64_t width = b.transposed ? kLanes<T> : columns.size();
+  const int64_t width = b.transposed() ? kLanes<T> : columns.size();
   for (int64_t first = columns.begin; first < columns.end; first += width) {
     for (int64_t block = 0; block < blocks; ++block) {
       const Range depth = Part(b.depth, blocks, block);
@@ -82,8 +83,7 @@ template <typename T>
 struct Panel {
   const T* strips;
   int64_t depth;
-  int64_t
-      last_lanes;     // Of the last vector; partial only if it is the sole one.
+  int64_t columns;    // Less than a vector only if it is the sole one.
   ResultMatrix<T> c;  // At the panel's first column.
   // The next panel comes from far away, so all the tiles share its prefetch.
   uintptr_t ahead;
@@ -91,7 +91,7 @@ struct Panel {
 };
 
 // Hides how `index` changes. gcc would otherwise keep a pointer per row of A.
-HWY_INLINE void Opaque(int64_t& index) { asm("" : "+r"(index)); }
+HWY_INLINE void Opaque(int64_t& index) { asm volatile("" : "+r"(index)); }
 
 // sum += a * b, in place. Given MulAdd, gcc moves the sums from register to
 // register and spills some, which costs up to a quarter of the speed.
@@ -160,18 +160,25 @@ HWY_INLINE void MultiplyTile(const T* const* rows, Panel<T>& panel) {
   };
   uintptr_t ahead = panel.ahead;
   const int64_t ahead_step = panel.ahead_step;
-  for (; k + kUnroll <= depth; k += kUnroll, b += kUnroll * kN) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64), 0, 2);
+  for (const int64_t end = depth / kUnroll * kUnroll; k != end;) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kPrefetches; ++i) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * i), 0, 2);
+    }
     ahead += ahead_step;
 #pragma GCC unroll 8
     for (int i = 0; i < kUnroll; ++i) advance(i);
+    b += kUnroll * kN;
+    Opaque(k);
+    k += kUnroll;
     Opaque(k);
   }
   for (; k < depth; ++k, b += kN) advance(0);
   panel.ahead = ahead;
+  // Or gcc keeps the addresses of C that it prefetched, on the stack.
+  asm volatile("" ::: "memory");
 
-  const bool partial = kVectors == 1 && panel.last_lanes < kN;
+  const bool partial = kVectors == 1 && panel.columns < kN;
   T* out = c.data;
   const T* init = c.init;
   const int64_t stride = c.stride, init_stride = c.init_stride;
@@ -181,8 +188,8 @@ HWY_INLINE void MultiplyTile(const T* const* rows, Panel<T>& panel) {
     for (int v = 0; v < kVectors; ++v) {
       auto sum = sums[r][v];
       if (partial) {
-        if (init) sum = hn::Add(sum, hn::LoadN(d, init, panel.last_lanes));
-        hn::StoreN(sum, d, out, panel.last_lanes);
+        if (init) sum = hn::Add(sum, hn::LoadN(d, init, panel.columns));
+        hn::StoreN(sum, d, out, panel.columns);
       } else {
         if (init) sum = hn::Add(sum, hn::LoadU(d, init + v * kN));
         hn::StoreU(sum, d, out + v * kN);
@@ -216,9 +223,8 @@ HWY_INLINE void MultiplyPanel(const RowTiles<T>& tiles, Panel<T>& panel) {
   MultiplyTiles<kRows, kVectors>(tiles, 0, tiles.rows, panel);
 }
 
-// `copy` receives a transposed A, turned into rows.
 template <typename T>
-void CutIntoTiles(const LeftMatrix<T>& a, Range rows, Range depth, T* copy,
+void CutIntoTiles(const LeftMatrix<T>& a, Range rows, Range depth,
                   RowTiles<T>& tiles) {
   const int size = rows.size();
   tiles.count = CeilDiv(size, kTileRows);
@@ -226,18 +232,74 @@ void CutIntoTiles(const LeftMatrix<T>& a, Range rows, Range depth, T* copy,
   for (int t = 0; t < tiles.count; ++t) {
     tiles.heights[t] = shortest + (t < taller);
   }
-  if (a.transposed) {
-    for (int64_t k = 0; k < depth.size(); k += kLanes<T>) {
-      TransposeRows(a.data + (depth.begin + k) * a.stride + rows.begin,
-                    a.stride, depth.size() - k, size, copy + k, kCopyStride);
+  for (int r = 0; r < size; ++r) {
+    tiles.rows[r] = a.row(rows.begin + r) + depth.begin;
+  }
+}
+
+// One row of A against kVectors strips of a transposed B, which go from memory
+// through registers alone. Returns false if the strips are not whole.
+template <int kVectors, typename Stored, typename T>
+HWY_NOINLINE bool MultiplyUnpacked(const T* a, const RightMatrix<T>& b,
+                                   Range depth, int64_t column,
+                                   const ResultMatrix<T>& c) {
+  const hn::ScalableTag<T> d;
+  constexpr int kBlock = kBlockLanes<T>;
+  const int64_t stride = b.stride, size = depth.size();
+  const Stored* strips[kVectors];
+  hn::Vec<decltype(d)> sums[kVectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    const Range rows = StripRows(b, column + v * kLanes<T>);
+    if (rows.size() < kLanes<T>) return false;
+    strips[v] =
+        static_cast<const Stored*>(b.data) + rows.begin * stride + depth.begin;
+    sums[v] = hn::Zero(d);
+  }
+  int64_t k = 0;
+  for (; k + kBlock <= size; k += kBlock) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      hn::Vec<decltype(d)> block[kBlock];
+      TransposeBlock(d, strips[v] + k, stride, block);
+#pragma GCC unroll 4
+      for (int i = 0; i < kBlock; ++i) {
+        AddProduct(hn::Set(d, a[k + i]), block[i], sums[v]);
+      }
     }
-    for (int r = 0; r < size; ++r) tiles.rows[r] = copy + r * kCopyStride;
-    return;
   }
-  for (int64_t r = rows.begin; r < rows.end; ++r) {
-    const T* row = a.row_pointers ? a.row_pointers[r] : a.data + r * a.stride;
-    tiles.rows[r - rows.begin] = row + depth.begin;
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    if (k < size) {
+      HWY_ALIGN T rest[kBlock * kLanes<T>];
+      TransposeRows(strips[v] + k, stride, kLanes<T>, size - k, rest,
+                    kLanes<T>);
+      for (int64_t i = 0; i < size - k; ++i) {
+        AddProduct(hn::Set(d, a[k + i]), hn::Load(d, rest + i * kLanes<T>),
+                   sums[v]);
+      }
+    }
+    const int64_t at = column + v * kLanes<T>;
+    if (c.init) sums[v] = hn::Add(sums[v], hn::LoadU(d, c.init + at));
+    hn::StoreU(sums[v], d, c.data + at);
   }
+  return true;
+}
+
+// Does as many of `columns` as it can without packing, and returns the rest.
+template <typename T>
+Range MultiplyOneRow(const T* a, const RightMatrix<T>& b, Range depth,
+                     Range columns, const ResultMatrix<T>& c) {
+  // More strips would evict each other from L1 at a stride of a power of two.
+  constexpr int kVectors = 2;
+  WithStoredType<T>(b.dtype, [&](auto type) HWY_ATTR {
+    while (columns.size() >= kVectors * kLanes<T> &&
+           MultiplyUnpacked<kVectors, decltype(type)>(a, b, depth,
+                                                      columns.begin, c)) {
+      columns.begin += kVectors * kLanes<T>;
+    }
+  });
+  return columns;
 }
 
 // `after` is where the packed B continues once these columns are done.
@@ -249,9 +311,12 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
   HWY_ALIGN T packed_here[kMaxVectors * kMaxDepth * kN];
   const int widest =
       tiles.heights[0] * kMaxVectors <= kMaxSums ? kMaxVectors : kTileVectors;
-  // A tile prefetches at most two lines per turn of its loop.
+  if (b.packed == nullptr && b.transposed() && tiles.heights[0] == 1) {
+    columns = MultiplyOneRow(tiles.rows[0], b, depth, columns, c);
+  }
   const int64_t ahead_step = std::min<int64_t>(
-      128, CeilDiv(kUnroll * widest * kN * sizeof(T), tiles.count));
+      64 * kPrefetches,
+      CeilDiv(kUnroll * widest * kN * sizeof(T), tiles.count));
   for (int64_t first = columns.begin, width; first < columns.end;
        first += width) {
     const int64_t left = columns.end - first;
@@ -287,10 +352,8 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
 template <typename T>
 void Multiply(const LeftMatrix<T>& a, const RightMatrix<T>& b, Range columns,
               const ResultMatrix<T>& c) {
-  HWY_ALIGN T copy[kMaxTransposedRows * kCopyStride];
   RowTiles<T> tiles;
-  const int64_t row_blocks =
-      CeilDiv(a.rows, a.transposed ? kMaxTransposedRows : kMaxRows);
+  const int64_t row_blocks = CeilDiv(a.rows, kMaxRows);
   const int64_t depth_blocks = DepthBlocks(b.depth);
   for (int64_t i = 0; i < row_blocks; ++i) {
     const Range rows = Part(a.rows, row_blocks, i, kTileRows);
@@ -300,11 +363,20 @@ void Multiply(const LeftMatrix<T>& a, const RightMatrix<T>& b, Range columns,
     for (int64_t j = 0; j < depth_blocks; ++j) {
       const Range depth = Part(b.depth, depth_blocks, j);
       const Range next = Part(b.depth, depth_blocks, (j + 1) % depth_blocks);
-      CutIntoTiles(a, rows, depth, copy, tiles);
+      CutIntoTiles(a, rows, depth, tiles);
       MultiplyBlock(tiles, b, depth, columns, block,
                     b.packed ? PackedAt(b, next, columns.begin) : nullptr);
-      block = ResultMatrix<T>::Accumulate(block.data, block.stride);
+      block = ResultMatrix<T>::Accumulate({block.data, block.stride});
     }
+  }
+}
+
+template <typename T>
+void Transpose(const T* from, int64_t stride, int64_t rows, int64_t columns,
+               T* to, int64_t to_stride) {
+  for (int64_t row = 0; row < rows; row += kLanes<T>) {
+    TransposeRows(from + row * stride, stride, rows - row, columns, to + row,
+                  to_stride);
   }
 }
 
@@ -313,6 +385,12 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace jax_ext::cpu {
+
+template <typename T>
+int64_t VectorLanes() {
+  HWY_EXPORT_T(Table, VectorLanes<T>);
+  return HWY_DYNAMIC_DISPATCH_T(Table)();
+}
 
 template <typename T>
 int64_t TileColumns() {
@@ -331,6 +409,19 @@ void Multiply(const LeftMatrix<T>& a, const RightMatrix<T>& b, Range columns,
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Multiply<T>)(a, b, columns, c);
 }
 
+template <typename T>
+void Transpose(const T* from, int64_t stride, int64_t rows, int64_t columns,
+               T* to, int64_t to_stride) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Transpose<T>)(from, stride, rows, columns,
+                                                  to, to_stride);
+}
+
+template int64_t VectorLanes<float>();
+template int64_t VectorLanes<double>();
+template void Transpose(const float*, int64_t, int64_t, int64_t, float*,
+                        int64_t);
+template void Transpose(const double*, int64_t, int64_t, int64_t, double*,
+                        int64_t);
 template int64_t TileColumns<float>();
 template int64_t TileColumns<double>();
 template void Pack(const RightMatrix<float>&, Range);

@@ -11,34 +11,54 @@
 
 #include "jaxlib_ext/common/dtype.h"
 #include "jaxlib_ext/common/int_math.h"
+#include "jaxlib_ext/cpu/simd/table.h"
 
 namespace jax_ext::cpu {
 
 // The rows of A that one register tile covers.
 inline constexpr int64_t kTileRows = 6;
 
-// The columns that one register tile covers. Ranges of columns begin at
-// multiples of this.
+// The elements in a vector. Ranges of columns begin at multiples of this.
+template <typename T>
+int64_t VectorLanes();
+
+// The columns that one register tile covers.
 template <typename T>
 int64_t TileColumns();
 
 // B, which is `depth` by `columns`.
 template <typename T>
 struct RightMatrix {
+  static RightMatrix Straight(const void* data, DType dtype, int64_t depth,
+                              int64_t columns, int64_t stride) {
+    return {data, dtype, depth, columns, stride};
+  }
+
+  // From a dense array [groups, size, depth]. B's columns take a vector's worth
+  // of rows from each group in turn, with zeros past the end of a group.
+  static RightMatrix Transposed(const void* data, DType dtype, int64_t groups,
+                                int64_t size, int64_t depth) {
+    const int64_t columns = groups * RoundUp(size, VectorLanes<T>());
+    return {data, dtype, depth, columns, depth, groups, size};
+  }
+
+  bool transposed() const { return groups > 0; }
+  int64_t PackedSize() const {
+    return depth * RoundUp(columns, 64 / sizeof(T));
+  }
+
   const void* data = nullptr;
   DType dtype = kDTypeOf<T>;  // No wider than T.
   int64_t depth = 0;
   int64_t columns = 0;
-  // Between the rows of `data`, which are B's columns if it is `transposed`.
-  int64_t stride = 0;
-  bool transposed = false;
+  int64_t stride = 0;  // Between the rows of `data`.
+  int64_t groups = 0;
+  int64_t group_size = 0;
+  // If not null, the address of each row of a straight B, in place of `data`.
+  const T* const* row_pointers = nullptr;
   // PackedSize() elements, aligned to a cache line, that Pack has filled. If
   // null, Multiply packs as it goes, which is quicker for a single use.
   T* packed = nullptr;
-
-  int64_t PackedSize() const {
-    return depth * RoundUp(columns, 64 / sizeof(T));
-  }
 };
 
 template <typename T>
@@ -47,14 +67,31 @@ void Pack(const RightMatrix<T>& b, Range columns);
 // A, which is `rows` by B's depth.
 template <typename T>
 struct LeftMatrix {
+  static LeftMatrix Dense(int64_t rows, Table<T> table) {
+    return {rows, table.data, table.stride};
+  }
+  // The rows that begin `offset` elements after each of `pointers`.
+  static LeftMatrix Scattered(int64_t rows, const T* const* pointers,
+                              int64_t offset = 0) {
+    return {rows, nullptr, 0, pointers, offset};
+  }
+
+  const T* row(int64_t i) const {
+    return row_pointers ? row_pointers[i] + offset : data + i * stride;
+  }
+
   int64_t rows = 0;
   const T* data = nullptr;
-  // Between the rows of `data`, which are A's columns if it is `transposed`.
   int64_t stride = 0;
-  bool transposed = false;
-  // If not null, each row's address, in place of the above.
   const T* const* row_pointers = nullptr;
+  int64_t offset = 0;
 };
+
+// Writes the columns of `from` as the rows of `to`. Those must be aligned to a
+// cache line, and are written up to a whole vector.
+template <typename T>
+void Transpose(const T* from, int64_t stride, int64_t rows, int64_t columns,
+               T* to, int64_t to_stride);
 
 // C, and what the product is added to. Both are given by their column 0.
 template <typename T>
@@ -64,14 +101,12 @@ struct ResultMatrix {
   const T* init;  // Null for zero.
   int64_t init_stride;
 
-  static ResultMatrix Overwrite(T* data, int64_t stride) {
-    return {data, stride, nullptr, 0};
+  // `bias`, if not null, is added to every row.
+  static ResultMatrix Overwrite(Table<T> c, const T* bias = nullptr) {
+    return {c.data, c.stride, bias, 0};
   }
-  static ResultMatrix Accumulate(T* data, int64_t stride) {
-    return {data, stride, data, stride};
-  }
-  static ResultMatrix WithBias(T* data, int64_t stride, const T* bias) {
-    return {data, stride, bias, 0};
+  static ResultMatrix Accumulate(Table<T> c) {
+    return {c.data, c.stride, c.data, c.stride};
   }
 };
 

@@ -1,5 +1,5 @@
-// Activation functions on float and double vectors, good to a few ulps.
-// NaN gives NaN.
+// Activation functions on float and double vectors, or bundles of them, good to
+// a few ulps. NaN gives NaN.
 
 #if defined(JAXLIB_EXT_CPU_SIMD_MATH_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef JAXLIB_EXT_CPU_SIMD_MATH_INL_H_
@@ -8,6 +8,8 @@
 #define JAXLIB_EXT_CPU_SIMD_MATH_INL_H_
 #endif
 
+#include <cstddef>
+
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -15,69 +17,102 @@ namespace jax_ext::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Limits x to [-limit, limit]. x86's min and max return their second operand
-// when either is NaN, so NaN passes through.
-template <class D, class V = hn::Vec<D>>
-HWY_INLINE V ClampMagnitude(D d, V x, hn::TFromD<D> limit) {
-  return hn::Min(hn::Set(d, limit), hn::Max(hn::Set(d, -limit), x));
+template <class D>
+constexpr bool kIsFloat = sizeof(typename D::T) == 4;
+
+// x86's min and max return their second operand when either is NaN, so NaN
+// passes through.
+template <class D, class V>
+HWY_INLINE V Limit(D d, V x, typename D::T low, typename D::T high) {
+  return Min(Set(d, high), Max(Set(d, low), x));
 }
 
-// The Taylor series of (exp(r) - 1 - r) / r^2, from the term of exp's power
-// kPower to that of kLast.
-template <int kPower, int kLast, class D, class V = hn::Vec<D>>
-HWY_INLINE V ExpSeries(D d, V r, double factorial) {
-  const V coefficient = hn::Set(d, static_cast<hn::TFromD<D>>(1 / factorial));
-  if constexpr (kPower == kLast) {
-    return coefficient;
+// Coefficients go from the constant term up.
+template <class D, class V, typename T, size_t kCount>
+HWY_INLINE V Polynomial(D d, V x, const T (&coefficients)[kCount]) {
+  V sum = Set(d, coefficients[kCount - 1]);
+#pragma GCC unroll 16
+  for (size_t i = 2; i <= kCount; ++i) {
+    sum = MulAdd(sum, x, Set(d, coefficients[kCount - i]));
+  }
+  return sum;
+}
+
+// Moves the low bits of each lane to the exponent.
+template <class V, class D = hn::DFromV<V>>
+HWY_INLINE V IntoExponent(V x) {
+  const auto bits = hn::BitCast(hn::RebindToUnsigned<D>(), x);
+  return hn::BitCast(D(),
+                     hn::ShiftLeft<hwy::MantissaBits<typename D::T>()>(bits));
+}
+
+// Splits x into n ln(2) + r, with |r| <= ln(2) / 2. Returns r, and sets `scale`
+// to 2^(n + kShift). Just past the normal numbers, that is 0 or infinite.
+template <int kShift = 0, class D, class V>
+HWY_INLINE V ReduceForExp(D d, V x, V& scale) {
+  constexpr bool kFloat = kIsFloat<D>;
+  // Adding this rounds to an integer, and leaves it in the low bits with the
+  // exponent's bias added.
+  const V shifter =
+      Set(d, (kFloat ? 0x1.8p23 + 127 : 0x1.8p52 + 1023) + kShift);
+  const V shifted = MulAdd(x, Set(d, 1.4426950408889634), shifter);
+  const V n = shifted - shifter;
+  scale = IntoExponent(shifted);
+  // ln 2 in two parts; the first is short enough that n times it is exact.
+  const V r = NegMulAdd(n, Set(d, kFloat ? 0x1.62e4p-1 : 0x1.62e42feep-1), x);
+  return NegMulAdd(
+      n, Set(d, kFloat ? 1.4286068203094173e-6 : 1.9082149292705877e-10), r);
+}
+
+// kFactor * (exp(r) - 1) / r for such an r, to a small part of an ulp.
+template <int kFactor = 1, class D, class V>
+HWY_INLINE V ExpSlope(D d, V r) {
+  constexpr double k = kFactor;
+  if constexpr (kIsFloat<D>) {
+    // A minimax fit, which needs a term less than Taylor's series.
+    return Polynomial(d, r,
+                      {k, k * 0.499999981, k * 0.166665432, k * 0.0416672018,
+                       k * 0.00836658031, k * 0.00138825092});
   } else {
-    const V rest = ExpSeries<kPower + 1, kLast>(d, r, factorial * (kPower + 1));
-    return hn::MulAdd(rest, r, coefficient);
+    return Polynomial(
+        d, r,
+        {k, k / 2, k / 6, k / 24, k / 120, k / 720, k / 5040, k / 40320,
+         k / 362880, k / 3628800, k / 39916800, k / 479001600, k / 6227020800});
   }
 }
 
-// Writes exp(x) as scale * (1 + fraction), with scale a power of two. Needs
-// |x| <= 87 for float and 708 for double, so that scale is a normal number.
-template <class D, class V = hn::Vec<D>>
-HWY_INLINE void ExpParts(D d, V x, V& scale, V& fraction) {
-  using T = hn::TFromD<D>;
-  constexpr bool kFloat = sizeof(T) == 4;
-  // Adding this rounds to an integer, and leaves it in the low bits with the
-  // exponent's bias added.
-  const V shifter = hn::Set(d, T(kFloat ? 0x1.8p23 + 127 : 0x1.8p52 + 1023));
-  const V shifted = hn::MulAdd(x, hn::Set(d, T(1.4426950408889634)), shifter);
-  const V n = hn::Sub(shifted, shifter);
-  // ln 2 in two parts; the first is short enough that n times it is exact.
-  const T ln2_high = kFloat ? 0x1.62e4p-1 : 0x1.62e42feep-1;
-  const T ln2_low = kFloat ? 1.4286068203094173e-6 : 1.9082149292705877e-10;
-  V r = hn::NegMulAdd(n, hn::Set(d, ln2_high), x);
-  r = hn::NegMulAdd(n, hn::Set(d, ln2_low), r);
-  // With |r| <= ln(2) / 2, the first term left out is below half an ulp.
-  const V series = ExpSeries<2, kFloat ? 7 : 13>(d, r, 2.0);
-  fraction = hn::MulAdd(hn::Mul(r, r), series, r);
-  const hn::RebindToUnsigned<D> bits;
-  scale = hn::BitCast(
-      d, hn::ShiftLeft<hwy::MantissaBits<T>()>(hn::BitCast(bits, shifted)));
+// exp(x), for x from -87 to 88 in float and from -708 to 709 in double.
+template <class D, class V>
+HWY_INLINE V NormalExp(D d, V x) {
+  V scale;
+  const V r = ReduceForExp(d, x, scale);
+  return scale * MulAdd(ExpSlope(d, r), r, Set(d, 1));
 }
 
-// Exactly 0 far to the left, so that a closed gate lets nothing through.
-template <class D, class V = hn::Vec<D>>
+// exp(x) - 1 for the same x, with its relative accuracy near 0.
+template <class D, class V>
+HWY_INLINE V NormalExpm1(D d, V x) {
+  V scale;
+  const V r = ReduceForExp(d, x, scale);
+  return MulAdd(scale * r, ExpSlope(d, r), scale - Set(d, 1));
+}
+
+// Exactly 0 far to the left, so that a closed gate lets nothing through: at the
+// upper limit the scale is infinite.
+template <class D, class V>
 HWY_INLINE V Sigmoid(D d, V x) {
-  constexpr hn::TFromD<D> kLimit = sizeof(kLimit) == 4 ? 87 : 708;
-  V scale, fraction;
-  ExpParts(d, ClampMagnitude(d, hn::Neg(x), kLimit), scale, fraction);
-  const V one = hn::Set(d, 1);
-  const V y = hn::Div(one, hn::MulAdd(scale, fraction, hn::Add(scale, one)));
-  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, -kLimit)), y);
+  const V one = Set(d, 1);
+  V scale;
+  const V r = ReduceForExp(
+      d, Limit(d, Set(d, 0) - x, -80, kIsFloat<D> ? 89 : 710), scale);
+  return one / MulAdd(scale, MulAdd(ExpSlope(d, r), r, one), one);
 }
 
-// expm1(2x) / (expm1(2x) + 2), which keeps its relative accuracy near 0.
-template <class D, class V = hn::Vec<D>>
+template <class D, class V>
 HWY_INLINE V Tanh(D d, V x) {
-  V scale, fraction;
   // tanh(20) rounds to 1 in double.
-  ExpParts(d, ClampMagnitude(d, hn::Add(x, x), 40), scale, fraction);
-  const V expm1 = hn::MulAdd(scale, fraction, hn::Sub(scale, hn::Set(d, 1)));
-  return hn::Div(expm1, hn::Add(expm1, hn::Set(d, 2)));
+  const V expm1 = NormalExpm1(d, Limit(d, x + x, -40, 40));
+  return expm1 / (expm1 + Set(d, 2));
 }
 
 }  // namespace jax_ext::cpu::HWY_NAMESPACE

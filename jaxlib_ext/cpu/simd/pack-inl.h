@@ -31,12 +31,20 @@ HWY_INLINE hn::Vec<D> LoadBlocks(D d, const hn::TFromD<D>* from,
   }
 }
 
-// Transposes a vector's worth of rows, for the depth of one 128-bit block. The
-// loads cross the blocks, so only cheap shuffles within blocks remain.
-template <class D, typename Stored>
+// The elements in a 128-bit block.
+template <typename T>
+constexpr int kBlockLanes = 16 / sizeof(T);
+
+template <typename T>
+constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<T>());
+
+// Transposes a vector's worth of rows, for the depth of one
+// block. The loads cross the blocks, so only cheap shuffles within blocks
+// remain.
+template <class D, typename Stored, typename T = hn::TFromD<D>>
 HWY_INLINE void TransposeBlock(D d, const Stored* from, int64_t stride,
-                               hn::TFromD<D>* to, int64_t to_stride) {
-  constexpr int kBlock = 16 / sizeof(hn::TFromD<D>);
+                               hn::Vec<D> (&to)[kBlockLanes<T>]) {
+  constexpr int kBlock = kBlockLanes<T>;
   using Bits = hwy::MakeUnsigned<Stored>;
   const hn::Rebind<Stored, D> stored;
   hn::Vec<D> v[kBlock];
@@ -47,19 +55,17 @@ HWY_INLINE void TransposeBlock(D d, const Stored* from, int64_t stride,
     v[i] = Widen(d, hn::BitCast(stored, bits));
   }
   if constexpr (kBlock == 2) {
-    hn::Store(hn::InterleaveLower(d, v[0], v[1]), d, to);
-    hn::Store(hn::InterleaveUpper(d, v[0], v[1]), d, to + to_stride);
+    to[0] = hn::InterleaveLower(d, v[0], v[1]);
+    to[1] = hn::InterleaveUpper(d, v[0], v[1]);
   } else {
     const auto even_low = hn::InterleaveLower(d, v[0], v[2]);
     const auto even_high = hn::InterleaveUpper(d, v[0], v[2]);
     const auto odd_low = hn::InterleaveLower(d, v[1], v[3]);
     const auto odd_high = hn::InterleaveUpper(d, v[1], v[3]);
-    hn::Store(hn::InterleaveLower(d, even_low, odd_low), d, to);
-    hn::Store(hn::InterleaveUpper(d, even_low, odd_low), d, to + to_stride);
-    hn::Store(hn::InterleaveLower(d, even_high, odd_high), d,
-              to + 2 * to_stride);
-    hn::Store(hn::InterleaveUpper(d, even_high, odd_high), d,
-              to + 3 * to_stride);
+    to[0] = hn::InterleaveLower(d, even_low, odd_low);
+    to[1] = hn::InterleaveUpper(d, even_low, odd_low);
+    to[2] = hn::InterleaveLower(d, even_high, odd_high);
+    to[3] = hn::InterleaveUpper(d, even_high, odd_high);
   }
 }
 
@@ -69,58 +75,73 @@ template <typename T, typename Stored>
 void TransposeRows(const Stored* from, int64_t stride, int64_t rows,
                    int64_t length, T* to, int64_t to_stride) {
   const hn::ScalableTag<T> d;
-  constexpr int64_t kLanes = hn::MaxLanes(d);
-  constexpr int64_t kBlock = 16 / sizeof(T);
+  constexpr int kBlock = kBlockLanes<T>;
   int64_t k = 0;
-  for (; rows >= kLanes && k + kBlock <= length; k += kBlock) {
-    // The rows are too short for the hardware to prefetch. Fetch the next ones
-    // as fast as these are read, taking turns among them.
-    constexpr int64_t kLine = 64 / sizeof(Stored);
-    constexpr int64_t kTurn = std::max<int64_t>(1, kLanes * kBlock / kLine);
-    const int64_t row = kLanes + k / kBlock * kTurn % kLanes;
+  for (; rows >= kLanes<T> && k + kBlock <= length; k += kBlock) {
+    hn::Vec<decltype(d)> block[kBlock];
+    TransposeBlock(d, from + k, stride, block);
 #pragma GCC unroll 4
-    for (int64_t i = row; i < row + kTurn; ++i) {
-      __builtin_prefetch(from + i * stride + k);
+    for (int i = 0; i < kBlock; ++i) {
+      hn::Store(block[i], d, to + (k + i) * to_stride);
     }
-    TransposeBlock(d, from + k, stride, to + k * to_stride, to_stride);
   }
   for (; k < length; ++k) {
-    HWY_ALIGN Stored column[kLanes] = {};
-    for (int64_t i = 0; i < std::min(rows, kLanes); ++i) {
+    HWY_ALIGN Stored column[kLanes<T>] = {};
+    for (int64_t i = 0; i < std::min(rows, kLanes<T>); ++i) {
       column[i] = from[i * stride + k];
     }
     hn::Store(LoadWidened(d, column), d, to + k * to_stride);
   }
 }
 
-template <typename T, typename Stored>
-void PackTransposed(const Stored* from, int64_t stride, int64_t depth,
-                    int64_t columns, T* to) {
-  constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<T>());
-  for (int64_t first = 0; first < columns; first += kLanes) {
-    TransposeRows(from + first * stride, stride, columns - first, depth,
-                  to + first * depth, kLanes);
+// The stored rows behind the strip of a transposed B that begins at `column`.
+template <typename T>
+HWY_INLINE Range StripRows(const RightMatrix<T>& b, int64_t column) {
+  const int64_t strip = column / kLanes<T>;
+  const int64_t group = strip % b.groups * b.group_size;
+  const int64_t first = strip / b.groups * kLanes<T>;
+  return {group + first, group + std::min(first + kLanes<T>, b.group_size)};
+}
+
+template <typename Stored, typename T>
+void PackTransposed(const RightMatrix<T>& b, Range depth, Range columns,
+                    T* to) {
+  const Stored* data = static_cast<const Stored*>(b.data) + depth.begin;
+  for (int64_t first = 0; first < columns.size(); first += kLanes<T>) {
+    const Range rows = StripRows(b, columns.begin + first);
+    TransposeRows(data + rows.begin * b.stride, b.stride, rows.size(),
+                  depth.size(), to + first * depth.size(), kLanes<T>);
   }
 }
 
-template <typename T, typename Stored>
-void PackStraight(const Stored* from, int64_t stride, int64_t depth,
-                  int64_t columns, T* to) {
+template <typename Stored, typename T>
+void PackStraight(const RightMatrix<T>& b, Range depth, Range columns, T* to) {
   const hn::ScalableTag<T> d;
-  constexpr int64_t kLanes = hn::MaxLanes(d);
   // Few enough rows at once for the prefetcher to follow each.
   constexpr int64_t kRows = 8;
-  for (int64_t top = 0; top < depth; top += kRows) {
-    const int64_t bottom = std::min(top + kRows, depth);
-    for (int64_t first = 0; first < columns; first += kLanes) {
-      T* strip = to + first * depth;
-      const int64_t left = columns - first;
-      for (int64_t k = top; k < bottom; ++k) {
-        const Stored* row = from + k * stride + first;
-        hn::Store(
-            left >= kLanes ? LoadWidened(d, row) : LoadWidened(d, row, left), d,
-            strip + k * kLanes);
+  for (int64_t top = depth.begin; top < depth.end; top += kRows) {
+    const int64_t count = std::min(kRows, depth.end - top);
+    const Stored* rows[kRows];
+    for (int64_t k = 0; k < count; ++k) {
+      rows[k] = b.row_pointers
+                    ? reinterpret_cast<const Stored*>(b.row_pointers[top + k])
+                    : static_cast<const Stored*>(b.data) + (top + k) * b.stride;
+    }
+    T* strip = to + (top - depth.begin) * kLanes<T>;
+    for (int64_t i = columns.begin; i < columns.end; i += kLanes<T>) {
+      const int64_t left = columns.end - i;
+      if (left >= kLanes<T> && count == kRows) {
+#pragma GCC unroll 8
+        for (int64_t k = 0; k < kRows; ++k) {
+          hn::Store(LoadWidened(d, rows[k] + i), d, strip + k * kLanes<T>);
+        }
+      } else {
+        for (int64_t k = 0; k < count; ++k) {
+          hn::Store(LoadWidened(d, rows[k] + i, left), d,
+                    strip + k * kLanes<T>);
+        }
       }
+      strip += depth.size() * kLanes<T>;
     }
   }
 }
@@ -129,13 +150,10 @@ void PackStraight(const Stored* from, int64_t stride, int64_t depth,
 template <typename T>
 void PackBlock(const RightMatrix<T>& b, Range depth, Range columns, T* to) {
   WithStoredType<T>(b.dtype, [&](auto type) HWY_ATTR {
-    const auto* data = static_cast<const decltype(type)*>(b.data);
-    if (b.transposed) {
-      PackTransposed(data + columns.begin * b.stride + depth.begin, b.stride,
-                     depth.size(), columns.size(), to);
+    if (b.transposed()) {
+      PackTransposed<decltype(type)>(b, depth, columns, to);
     } else {
-      PackStraight(data + depth.begin * b.stride + columns.begin, b.stride,
-                   depth.size(), columns.size(), to);
+      PackStraight<decltype(type)>(b, depth, columns, to);
     }
   });
 }

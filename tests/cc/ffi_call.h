@@ -1,0 +1,50 @@
+// Calls a registered FFI handler as XLA would, but with any arguments at all.
+
+#ifndef TESTS_CC_FFI_CALL_H_
+#define TESTS_CC_FFI_CALL_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "jaxlib_ext/common/handler.h"
+#include "jaxlib_ext/cpu/parallel.h"
+
+namespace jax_ext::testing {
+
+struct FfiArray {
+  ffi::DataType dtype;
+  std::vector<int64_t> shape;
+  // An allocation of the exact size, for the sanitizers' sake.
+  std::vector<uint8_t> bytes = {};
+};
+
+struct FfiAttribute {
+  static FfiAttribute Bool(bool value) { return {ffi::PRED, {value}}; }
+  static FfiAttribute Int(int64_t value) { return {ffi::S64, {value}}; }
+  static FfiAttribute Ints(std::vector<int64_t> values) {
+    return {ffi::S64, std::move(values), /*is_array=*/true};
+  }
+
+  ffi::DataType dtype;
+  // A scalar is the low bytes of the first.
+  std::vector<int64_t> values;
+  bool is_array = false;
+};
+
+struct FfiCall {
+  // Returns the handler's error, or an empty string.
+  std::string Run(cpu::ThreadPool& pool);
+
+  std::string target;
+  std::vector<FfiArray> operands;
+  std::vector<FfiArray> results;
+  std::map<std::string, FfiAttribute> attributes = {};
+  // If not empty, the members of a dictionary attribute called "options".
+  std::map<std::string, FfiAttribute> options = {};
+};
+
+}  // namespace jax_ext::testing
+
+#endif  // TESTS_CC_FFI_CALL_H_

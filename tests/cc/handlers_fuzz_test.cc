@@ -1,0 +1,284 @@
+// Makes sound calls of the RNN's and the primitives' handlers, and damages
+// them. A handler must refuse before it writes, or run within its buffers,
+// which the sanitizers check. JAX_EXT_FUZZ_TRIALS sets the length of the run.
+
+#include <algorithm>
+#include <cstdlib>
+#include <random>
+
+#include "jaxlib_ext/cpu/rnn/record.h"
+#include "tests/cc/ffi_call.h"
+#include "tests/cc/testing.h"
+#include "tests/cc/thread_pools.h"
+
+namespace jax_ext::testing {
+namespace {
+
+using Attribute = FfiAttribute;
+using Sizes = std::vector<int64_t>;
+
+class Dice {
+ public:
+  int64_t Below(int64_t limit) { return rng_() % limit; }
+  bool Flip() { return Below(2); }
+  template <typename T>
+  T OneOf(std::initializer_list<T> items) {
+    return items.begin()[Below(items.size())];
+  }
+  template <typename Items>
+  auto& From(Items& items) {
+    return *std::next(items.begin(), Below(items.size()));
+  }
+  ffi::DataType Float() {
+    return OneOf({ffi::F16, ffi::BF16, ffi::F32, ffi::F64});
+  }
+  Sizes Shape(int64_t rank) {
+    Sizes sizes(rank);
+    for (int64_t& size : sizes) size = OneOf({0, 1, 1, 2, 2, 3, 5, 9, 17});
+    return sizes;
+  }
+  // Near `value`, or at an edge of some integer type.
+  int64_t Other(int64_t value) {
+    if (Below(3)) return value / 2 + Below(4) - 1 + (Flip() ? value / 2 : 0);
+    return OneOf<int64_t>({-1, 0, 1 << 15, 1 << 24, (1 << 30) - 99, INT32_MAX,
+                           int64_t{1} << 32, INT64_MAX, INT64_MIN});
+  }
+
+ private:
+  std::mt19937 rng_;
+};
+
+void Append(std::vector<FfiArray>& to, const std::vector<FfiArray>& arrays) {
+  to.insert(to.end(), arrays.begin(), arrays.end());
+}
+
+FfiCall RnnCall(Dice& dice) {
+  using cpu::rnn::Cell;
+  cpu::rnn::Shape s = {static_cast<Cell>(dice.Below(cpu::rnn::kNumCells)),
+                       dice.Below(5), dice.Below(5), 1 + dice.Below(10),
+                       1 + dice.Below(18)};
+  s.projection = s.cell == Cell::kLstm ? dice.Flip() * dice.Below(10) : 0;
+  s.layers = 1 + dice.Below(2);
+  FfiCall call;
+  const auto flag = [&](const char* name) {
+    call.options[name] = Attribute::Bool(dice.Flip());
+    return call.options[name].values[0];
+  };
+  call.options = {{"cell", {ffi::S32, {static_cast<int>(s.cell)}}},
+                  {"layers", Attribute::Int(s.layers)},
+                  {"has_projection", Attribute::Bool(s.projection)},
+                  {"keep_scale", {ffi::F64, {0}}}};
+  s.bidirectional = flag("bidirectional");
+  s.reverse = flag("reverse");
+  s.time_major = flag("time_major");
+  const ffi::DataType data = dice.Float(), weight = dice.Float();
+  const ffi::DataType state =
+      data == ffi::F64 || weight == ffi::F64 ? ffi::F64 : ffi::F32;
+  const int64_t outer = s.time_major ? s.steps : s.batch;
+  const int64_t inner = s.time_major ? s.batch : s.steps;
+
+  const FfiArray x = {data, {outer, inner, s.input}};
+  const FfiArray y = {data, {outer, inner, s.layer_output()}};
+  const FfiArray saved = {
+      state, {s.runs(), s.steps, s.batch, cpu::rnn::Record(s).saved_width}};
+  std::vector<FfiArray> states = {{state, {s.runs(), s.batch, s.output()}}};
+  if (s.cell == Cell::kLstm) {
+    states.push_back({state, {s.runs(), s.batch, s.hidden}});
+  }
+  std::vector<FfiArray> weights;
+  const int64_t sums = s.gates() * s.hidden, biases = 2 * flag("has_bias");
+  for (int64_t run = 0; run < s.runs(); ++run) {
+    weights.push_back({weight, {sums, s.layer_input(run / s.directions())}});
+    weights.push_back({weight, {sums, s.output()}});
+    weights.insert(weights.end(), biases, {weight, {sums}});
+    if (s.projection) weights.push_back({weight, {s.projection, s.hidden}});
+  }
+
+  std::vector<FfiArray>& in = call.operands;
+  in = {x};
+  Append(in, states);
+  if (flag("has_lengths")) in.push_back({ffi::S32, {s.batch}});
+  if (flag("has_mask")) in.push_back({ffi::PRED, {outer, inner}});
+  if (flag("has_reset")) in.push_back({ffi::PRED, {outer, inner}});
+  if (flag("has_keep")) {
+    in.push_back({ffi::PRED, {s.layers - 1, outer, inner, s.layer_output()}});
+  }
+  Append(in, weights);
+  if (dice.Flip()) {
+    call.target = "jax_ext_rnn_forward";
+    call.results = {y};
+    Append(call.results, states);
+    if (dice.Flip()) call.results.push_back(saved);
+    return call;
+  }
+  call.target = "jax_ext_rnn_backward";
+  const bool want_x = dice.Flip(), want_weights = dice.Flip();
+  call.attributes = {{"want_x", Attribute::Bool(want_x)},
+                     {"want_weights", Attribute::Bool(want_weights)}};
+  Append(in, {saved, y});
+  Append(in, states);
+  if (want_x) call.results = {x};
+  Append(call.results, states);
+  if (want_weights) Append(call.results, weights);
+  return call;
+}
+
+FfiCall RandomCall(Dice& dice) {
+  const int64_t rank = dice.Below(3);
+  const Sizes whole = dice.Shape(rank), part = dice.Shape(rank + 1);
+  FfiCall call = {"jax_ext_random",
+                  {{ffi::U32, {part[0], 2}}, {ffi::U32, {rank}}},
+                  {{dice.Float(), part}},
+                  {{"shape", Attribute::Ints(whole)}}};
+  if (dice.Flip()) {
+    call.attributes["normal"] = Attribute::Bool(dice.Flip());
+    return call;
+  }
+  const auto dtype = dice.OneOf({ffi::S8, ffi::U16, ffi::S32, ffi::U64});
+  call.target = "jax_ext_randint";
+  call.results[0].dtype = dtype;
+  Append(call.operands,
+         {{dtype, {}}, {dtype == ffi::U64 ? ffi::U64 : ffi::U32, {}}});
+  return call;
+}
+
+FfiCall SoftmaxCall(Dice& dice) {
+  const FfiArray x = {dice.Float(), dice.Shape(1 + dice.Below(3))};
+  const int64_t axis = dice.Below(x.shape.size());
+  FfiArray statistic = {x.dtype == ffi::F64 ? ffi::F64 : ffi::F32, x.shape};
+  statistic.shape[axis] = 1;
+  FfiCall call = {"jax_ext_online_softmax",
+                  {x},
+                  {statistic, statistic},
+                  {{"axis", Attribute::Int(axis)}}};
+  if (dice.Flip()) return call;
+  call.target += "_backward";
+  call.operands.resize(4, statistic);
+  call.results = {x};
+  return call;
+}
+
+FfiCall PoolCall(Dice& dice) {
+  const int64_t rank = 1 + dice.Below(3), first = dice.Below(2);
+  const bool channels_last = dice.Flip();
+  const FfiArray x = {dice.Float(), dice.Shape(first + rank + channels_last)};
+  FfiArray values = x;
+  Sizes window;
+  for (int64_t axis = first; axis < first + rank; ++axis) {
+    // The handler takes any number of outputs: the extra ones see padding.
+    values.shape[axis] = dice.Below(10);
+    window.insert(window.end(),
+                  {x.shape[axis], values.shape[axis], 1 + dice.Below(4),
+                   1 + dice.Below(3), 1 + dice.Below(2), dice.Below(4)});
+  }
+  const FfiArray offsets = {ffi::S8, values.shape};
+  FfiCall call = dice.OneOf<FfiCall>({
+      {"jax_ext_max_pool", {x}, {values}},
+      {"jax_ext_max_pool", {x}, {values, offsets}},
+      {"jax_ext_max_pool_tangent", {offsets, x}, {values}},
+      {"jax_ext_max_pool_backward", {offsets, values}, {x}},
+  });
+  call.attributes = {{"window", Attribute::Ints(window)},
+                     {"channels_last", Attribute::Bool(channels_last)}};
+  return call;
+}
+
+void DamageAttribute(Dice& dice, Attribute& attribute) {
+  Sizes& values = attribute.values;
+  if (attribute.is_array && (values.empty() || dice.Below(8) == 0)) {
+    values.resize(dice.Below(25), 1);
+  } else {
+    int64_t& value = dice.From(values);
+    value = attribute.dtype == ffi::PRED ? !value : dice.Other(value);
+  }
+}
+
+void Damage(Dice& dice, FfiCall& call) {
+  std::vector<FfiArray>& arrays = dice.Flip() ? call.operands : call.results;
+  const int64_t kind = arrays.empty() ? 0 : dice.Below(8);
+  if (kind < 2) {
+    auto& all = call.options.empty() || (!call.attributes.empty() && kind)
+                    ? call.attributes
+                    : call.options;
+    return DamageAttribute(dice, dice.From(all).second);
+  }
+  FfiArray& array = dice.From(arrays);
+  if (kind == 2) {
+    array.dtype = dice.OneOf({ffi::PRED, ffi::S8, ffi::S32, ffi::U32, ffi::C64,
+                              ffi::F8E5M2, dice.Float()});
+  } else if (kind == 3) {
+    array.shape.resize(dice.Below(5), 1);
+  } else if (kind == 4 && dice.Flip()) {
+    arrays.push_back(FfiArray(array));
+  } else if (kind == 4) {
+    arrays.erase(arrays.begin() + dice.Below(arrays.size()));
+  } else if (!array.shape.empty()) {
+    // Changing a size wherever it occurs gets past the first checks.
+    const int64_t from = dice.From(array.shape);
+    const int64_t to = std::max<int64_t>(0, dice.Other(from));
+    for (auto* list : {&call.operands, &call.results}) {
+      for (FfiArray& other : *list) {
+        if (kind == 5 && &other != &array) continue;
+        std::replace(other.shape.begin(), other.shape.end(), from, to);
+      }
+    }
+  }
+}
+
+// Fills the arrays with any bytes, so lengths and offsets are wild too. Returns
+// false for an array that is too large to try, or for XLA to make.
+bool Fill(Dice& dice, std::vector<FfiArray>& arrays) {
+  for (FfiArray& array : arrays) {
+    double extent = ffi::ByteWidth(array.dtype), bytes = extent;
+    for (int64_t size : array.shape) {
+      bytes *= size;
+      extent *= std::max<int64_t>(size, 1);
+    }
+    if (bytes > 1 << 18 || extent > 0x1p62) return false;
+    array.bytes.resize(bytes);
+    const int64_t limit = dice.OneOf({2, 9, 256});
+    for (uint8_t& byte : array.bytes) byte = dice.Below(limit);
+  }
+  return true;
+}
+
+bool SameBytes(const std::vector<FfiArray>& a, const std::vector<FfiArray>& b) {
+  return std::equal(
+      a.begin(), a.end(), b.begin(),
+      [](const FfiArray& x, const FfiArray& y) { return x.bytes == y.bytes; });
+}
+
+void Fuzz(FfiCall (*sound_call)(Dice&)) {
+  const char* setting = std::getenv("JAX_EXT_FUZZ_TRIALS");
+  const int trials = setting ? std::atoi(setting) : 5000;
+  Dice dice;
+  QueuePool pool(2);
+  int accepted = 0, refused = 0;
+  for (int trial = 0; trial < trials; ++trial) {
+    FfiCall call = sound_call(dice);
+    const int edits = trial % 4;
+    for (int i = 0; i < edits; ++i) Damage(dice, call);
+    if (!Fill(dice, call.operands) || !Fill(dice, call.results)) continue;
+    const FfiCall before = call;
+    const std::string error = call.Run(pool);
+    EXPECT_TRUE(SameBytes(call.operands, before.operands)) << trial;
+    if (error.empty()) {
+      accepted += edits > 0;
+    } else {
+      ++refused;
+      EXPECT_TRUE(edits > 0) << trial << ": " << error;
+      EXPECT_TRUE(SameBytes(call.results, before.results)) << trial;
+    }
+  }
+  // Both the checks and the kernels got their share of the damaged calls.
+  EXPECT_TRUE(std::min(accepted, refused) > trials / 20)
+      << accepted << " accepted, " << refused << " refused";
+}
+
+TEST(Handlers, Rnn) { Fuzz(RnnCall); }
+TEST(Handlers, Random) { Fuzz(RandomCall); }
+TEST(Handlers, Softmax) { Fuzz(SoftmaxCall); }
+TEST(Handlers, Pool) { Fuzz(PoolCall); }
+
+}  // namespace
+}  // namespace jax_ext::testing
