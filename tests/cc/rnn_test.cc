@@ -1,3 +1,4 @@
+#include <atomic>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -115,6 +116,8 @@ std::vector<Network> LargeNetworks() {
            {Cell::kGru, 2, 9, 50, 200, 0, 1, /*bidirectional=*/true},
            {Cell::kGruResetBefore, 30, 10, 5, 130, 0, 1},
            {Cell::kTanh, 100, 1, 70, 300, 0, 1},
+           {Cell::kGru, 9, 6, 10, 200, 0, 2},
+           {Cell::kLstm, 1, 1, 530, 260, 0, 1},
        }) {
     networks.emplace_back(shape, /*skips=*/true, rng);
   }
@@ -152,17 +155,56 @@ TEST(Rnn, ConcurrentCallsShareAPool) {
   for (std::thread& caller : callers) caller.join();
 }
 
-TEST(Plan, GivesThirtyTwoWorkersATaskEachOnLargeSteps) {
-  for (const auto& [batch, hidden] :
-       {std::pair{16, 256}, {64, 512}, {32, 1024}}) {
+TEST(Rnn, FinishesBesideBusyThreads) {
+  testing::QueuePool pool(2 * AvailableCores());
+  std::mt19937 rng(2);
+  const Network net({Cell::kLstm, 1, 200, 8, 256}, /*skips=*/false, rng);
+  const Arrays expected = RunBackward(net, pool);
+  std::atomic<bool> done{false};
+  std::vector<std::thread> neighbours(AvailableCores());
+  for (std::thread& neighbour : neighbours) {
+    neighbour = std::thread([&done] {
+      while (!done) continue;
+    });
+  }
+  EXPECT_TRUE(RunBackward(net, pool) == expected);
+  done = true;
+  for (std::thread& neighbour : neighbours) neighbour.join();
+}
+
+TEST(Plan, KeepsThirtyTwoWorkersBusyOnLargeShapes) {
+  constexpr int kWorkers = 32;
+  for (const Shape& s : std::vector<Shape>{{Cell::kLstm, 16, 200, 256, 256},
+                                           {Cell::kGru, 16, 200, 256, 256},
+                                           {Cell::kLstm, 64, 50, 512, 512},
+                                           {Cell::kGru, 32, 35, 1024, 1024}}) {
+    const Problem problem = {s};
+    const Plan plan = MakePlan(problem, kWorkers, /*weight_gradients=*/true);
+    EXPECT_EQ(plan.shares.size(), 1u);
+    const int64_t entries = plan.chunk_entries, sums = s.gates() * s.hidden;
+    std::vector<int64_t> tasks = {
+        ForwardGrids(problem, plan.group_rows, kWorkers).first.tasks(),
+        BackwardGrids(problem, plan.group_rows, kWorkers).first.tasks(),
+        WeightSumTasks(s, s.input, entries, kWorkers),
+        CopyTasks(sums * (s.input + s.hidden), kWorkers)};
     for (int64_t grain : {16, 64}) {  // AVX2 and AVX-512.
-      const Grid step = MakeGrid(batch, hidden, 4 * hidden, grain, 32);
-      const int64_t possible = hidden / grain * CeilDiv(batch, 8);
-      EXPECT_TRUE(step.tasks() >= std::min<int64_t>(32, possible))
-          << step.tasks() << " for " << hidden << " in grains of " << grain;
-      EXPECT_TRUE(MakeGrid(256, 4 * hidden, hidden, grain, 32).tasks() >= 32);
+      tasks.push_back(
+          MakeGrid(entries, sums, s.input, grain, kWorkers).tasks());
+      tasks.push_back(
+          MakeGrid(entries, s.input, sums, grain, kWorkers).tasks());
+    }
+    for (size_t loop = 0; loop < tasks.size(); ++loop) {
+      // The share of the workers' turns that have a task.
+      EXPECT_TRUE(tasks[loop] >= 0.75 * RoundUp(tasks[loop], kWorkers))
+          << tasks[loop] << " tasks in loop " << loop << " for H=" << s.hidden;
     }
   }
+}
+
+TEST(Plan, GivesEachWorkerRowsOfALargeBatch) {
+  const Problem problem = {{Cell::kLstm, 512, 128, 64, 64}};
+  EXPECT_EQ(MakePlan(problem, 32, /*weight_gradients=*/true).shares.size(),
+            32u);
 }
 
 TEST(Plan, SharesHaveEqualWorkWhenLengthsAreSorted) {

@@ -1,10 +1,16 @@
 """What the RNN's features cost, and how it grows, against its plain self."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+import contextlib
 import dataclasses
 import functools
+import itertools
+import os
+import subprocess
+import sys
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,35 +31,57 @@ def _ours(
   return rnn_models.compile_model(model, case.params(dtype=dtype), x, train)
 
 
-def _one_step(case: Case) -> tuple[Compiled, Compiled]:
-  """Returns a single step with its state, as ours and as a plain cell."""
-  zeros = jnp.zeros((1, case.batch, case.hidden))
+def _stepwise(case: Case) -> tuple[Compiled, Compiled]:
+  """Returns ours and a plain cell, each called for one step at a time."""
 
-  def ours(params: Any, inputs: Any) -> Any:
-    x, h, c = inputs
-    return rnn.apply(params, x, (h, c) if case.cell == "lstm" else h)
+  def ours(params: Any, state: Any, x: jax.Array) -> Any:
+    return rnn.apply(params, x[:, None], state)[1]
 
-  def plain(w: Any, inputs: Any) -> Any:
-    x, h, c = inputs
-    from_x = x[:, 0] @ w[0] + w[2]
+  def plain(w: Any, state: Any, x: jax.Array) -> Any:
+    h, c = state if case.cell == "lstm" else (state, state)
+    from_x = x @ w[0] + w[2]
     h, c = rnn_models.plain_cell(case.cell, (h[0], c[0]), from_x, w[1], w[3])
-    return (h, c) if case.cell == "lstm" else h
+    return (h[None], c[None]) if case.cell == "lstm" else h[None]
 
-  inputs, ((weights,),) = (
-    (case.x(), zeros, zeros),
-    rnn_models.hoisted_scan(case)[1],
-  )
-  return (
-    rnn_models.compile_model(ours, case.params(), inputs, train=False),
-    rnn_models.compile_model(plain, weights, inputs, train=False),
-  )
+  def compiled(step: Callable[..., Any], weights: Any) -> Compiled:
+    def model(weights: Any, inputs: Any) -> Any:
+      advance = lambda state, x: (step(weights, state, x), None)
+      return jax.lax.scan(advance, *inputs)[0]
+
+    zeros = jnp.zeros((1, case.batch, case.hidden))
+    state = (zeros, zeros) if case.cell == "lstm" else zeros
+    inputs = state, case.x().swapaxes(0, 1)
+    return rnn_models.compile_model(model, weights, inputs, train=False)
+
+  ((weights,),) = rnn_models.hoisted_scan(case)[1]
+  return compiled(ours, case.params()), compiled(plain, weights)
+
+
+def _crowded(model: Compiled) -> Compiled:
+  """Returns `model`, to be timed while a process spins on every core."""
+
+  def sample(seconds: float) -> list[float]:
+    spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with contextlib.ExitStack() as stack:
+      for _ in os.sched_getaffinity(0):
+        process = subprocess.Popen(spin, stdout=subprocess.PIPE)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        assert process.stdout
+        process.stdout.readline()
+      return model.sampler(seconds)
+
+  return dataclasses.replace(model, sampler=sample)
 
 
 def _comparisons() -> Iterator[tuple[str, Compiled, Compiled]]:
-  for cell in ("lstm", "gru"):
-    for batch in (1, 64):
-      label = f"One {cell.upper()} step, B={batch} / the cell under jit"
-      yield label, *_one_step(Case(cell, batch, 1, 256, 256))
+  for cell, batch in itertools.product(("lstm", "gru"), (1, 64)):
+    for steps, where in ((1, "under jit"), (100, "in a scan of 100")):
+      label = f"One {cell.upper()} step, B={batch} / the cell, {where}"
+      yield label, *_stepwise(Case(cell, batch, steps, 256, 256))
+  for batch in (1, 16):
+    alone = _ours(Case("lstm", batch, 200, 256, 256), train=True)
+    yield f"Every core busy / idle, B={batch}, training", _crowded(alone), alone
   rng = np.random.default_rng(0)
   grid = _ROLLOUT.batch, _ROLLOUT.steps
   features: dict[str, dict[str, Any]] = {

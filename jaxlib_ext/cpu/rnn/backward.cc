@@ -205,14 +205,9 @@ class BackwardPass {
 
   void RunSteps(Team& team, Workspace<T>& work, const Walk& walk) {
     const int64_t steps = walk.steps().size();
-    const int64_t rows = CeilDiv(walk.entries().size(), steps);
-    const int64_t grain = TileColumns<T>();
-    const Grid first =
-        MakeGrid(rows, s_.output(), s_.gates() * s_.hidden, grain, team.size());
-    const Grid second =
-        s_.has_inner_product()
-            ? MakeGrid(rows, s_.hidden, s_.output(), grain, team.size())
-            : Grid();
+    const StepGrids grids =
+        BackwardGrids(p_, CeilDiv(walk.entries().size(), steps), team.size());
+    const Grid &first = grids.first, &second = grids.second;
     const auto block_of = [&](Range entries, Range units) {
       return BackwardBlock<T>{&r_,
                               entries.size(),
@@ -228,7 +223,9 @@ class BackwardPass {
     // the same units, so they are one task, and a step needs one meeting.
     const auto recur = [&](int64_t step, int64_t task) {
       const Range units = first.Columns(task);
-      Propagate(work, walk.EntriesOfTask(step - 1, first, task), units);
+      const Range before = walk.EntriesOfTask(step - 1, first, task);
+      Fetch(first, work.Field(before, r_.extra), r_.dy - r_.extra);
+      Propagate(work, before, units);
       const BackwardBlock<T> block =
           block_of(walk.EntriesOfTask(step, first, task), units);
       if (!projected) return DifferentiateGates(pass, block);
@@ -247,7 +244,7 @@ class BackwardPass {
       DifferentiateGates(projected ? pass : Pass::kGruResetGate,
                          block_of(entries, units));
     };
-    ForEachStep(team, steps + 1, first, recur, second, finish);
+    ForEachStep(team, steps + 1, grids, recur, finish);
   }
 
   // Overwrites the chunk's inputs with their gradients, and stores those.

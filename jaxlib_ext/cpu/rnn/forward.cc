@@ -79,7 +79,8 @@ class ForwardPass {
       arena_.Request(&work.inputs, entries, s_.widest_input());
       arena_.Request(&work.from_input, entries, sums);
       arena_.Request(&work.from_state, plan_.group_rows,
-                     std::max(sums, weights_[0].inner.columns));
+                     std::max(sums, weights_[0].inner.columns) +
+                         MaxTasks(team_.size()) * gap_);
       if (results_.saved == nullptr) {
         arena_.Request(&work.unsaved_records, entries, r_.inference_width);
       }
@@ -184,29 +185,25 @@ class ForwardPass {
     MultiplyTogether<T>(team, count, work.inputs, w.input, work.from_input,
                         w.input_bias);
 
-    // Whole cache lines of h, so that no two workers write to one.
-    const int64_t grain = 64 / sizeof(T), lanes = VectorLanes<T>();
-    const int64_t rows = CeilDiv(count, steps);
-    const Grid first = MakeGrid(
-        rows, s_.hidden, w.recurrent.groups * s_.output(), grain, team.size());
-    const Grid second =
-        s_.has_inner_product()
-            ? MakeGrid(rows, s_.output(), s_.hidden, grain, team.size())
-            : Grid();
-    // Multiplies the field of `left` that a task needs, for its units.
+    const int64_t lanes = VectorLanes<T>();
+    const StepGrids grids =
+        ForwardGrids(p_, CeilDiv(count, steps), team.size());
+    // Multiplies a field of the records in `left`, for a task's rows and units.
     const auto multiply = [&](int64_t step, const Grid& grid, int64_t task,
                               const T* const* left, int64_t field,
                               const RightMatrix<T>& right, const T* bias) {
       const Range entries = walk.EntriesOfTask(step, grid, task);
       const Range units = grid.Columns(task);
       const Table<T> sums =
-          work.from_state.From(entries.begin - walk.steps()[step].begin);
-      Multiply(
-          LeftMatrix<T>::Scattered(entries.size(), left + entries.begin, field),
-          right,
-          {right.groups * units.begin,
-           right.groups * RoundUp(units.end, lanes)},
-          ResultMatrix<T>::Overwrite(sums, bias));
+          work.from_state.From(entries.begin - walk.steps()[step].begin,
+                               grid.ColumnPart(task) * gap_);
+      const auto a =
+          LeftMatrix<T>::Scattered(entries.size(), left + entries.begin, field);
+      Fetch(grid, a, right.depth);
+      Multiply(a, right,
+               {right.groups * units.begin,
+                right.groups * RoundUp(units.end, lanes)},
+               ResultMatrix<T>::Overwrite(sums, bias));
       return ForwardBlock<T>{&r_,
                              entries.size(),
                              units,
@@ -219,19 +216,20 @@ class ForwardPass {
     const Pass pass = MainPass(s_);
     const auto recur = [&](int64_t step, int64_t task) {
       ApplyGates(pass == Pass::kGruCandidate ? Pass::kGruResetGate : pass,
-                 multiply(step, first, task, work.previous.data(), 0,
+                 multiply(step, grids.first, task, work.previous.data(), 0,
                           w.recurrent, w.state_bias));
     };
     const auto finish = [&](int64_t step, int64_t task) {
-      const ForwardBlock<T> block = multiply(
-          step, second, task, work.records.data(), r_.extra, w.inner, nullptr);
+      const ForwardBlock<T> block =
+          multiply(step, grids.second, task, work.records.data(), r_.extra,
+                   w.inner, nullptr);
       if (pass == Pass::kGruCandidate) return ApplyGates(pass, block);
       for (int64_t row = 0; row < block.rows; ++row) {
         std::copy_n(block.from_state[row] + block.units.begin,
                     block.units.size(), block.records[row] + block.units.begin);
       }
     };
-    ForEachStep(team, steps, first, recur, second, finish);
+    ForEachStep(team, steps, grids, recur, finish);
   }
 
   const Problem& p_;
@@ -240,6 +238,11 @@ class ForwardPass {
   const Results& results_;
   Team team_;
   const Plan plan_;
+  // Between the tasks' sums in a short step, where it shows if one core's
+  // prefetcher runs on into the lines of the next.
+  const int64_t gap_ = plan_.shares.size() == 1 && plan_.group_rows <= kTileRows
+                           ? 1024 / sizeof(T)
+                           : 0;
   Arena<T> arena_;
   std::vector<ForwardWeights<T>> weights_;
   std::vector<Workspace<T>> workspaces_;

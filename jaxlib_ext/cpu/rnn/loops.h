@@ -66,15 +66,27 @@ void MultiplyTogether(Team& team, int64_t rows, Table<T> a,
   });
 }
 
+// Where a step is shared, other cores have just written parts of its operand.
+// Asking for all the lines at once takes one trip between cores, and not many.
+template <typename T>
+void Fetch(const Grid& grid, const LeftMatrix<T>& a, int64_t depth) {
+  constexpr int64_t kLine = 64 / sizeof(T), kMaxLines = 64;
+  if (grid.column_parts == 1) return;
+  for (int64_t row = 0, lines = 0; row < a.rows; ++row) {
+    for (int64_t k = 0; k < depth; k += kLine) {
+      if (++lines > kMaxLines) return;
+      __builtin_prefetch(a.row(row) + k);
+    }
+  }
+}
+
 // Goes through `steps` steps. In each it calls `first(step, task)` for the
-// tasks of `first_grid` and then, if that has any, `second` for those of
-// `second_grid`.
+// tasks of the first grid, and then `second` for those of the second.
 template <typename First, typename Second>
-void ForEachStep(Team& team, int64_t steps, const Grid& first_grid,
-                 const First& first, const Grid& second_grid,
-                 const Second& second) {
-  const int64_t first_tasks = first_grid.tasks();
-  const int64_t second_tasks = second_grid.tasks();
+void ForEachStep(Team& team, int64_t steps, const StepGrids& grids,
+                 const First& first, const Second& second) {
+  const int64_t first_tasks = grids.first.tasks();
+  const int64_t second_tasks = grids.second.tasks();
   if (second_tasks == 0) return team.ParallelPhases(steps, first_tasks, first);
   team.ParallelPhases(2 * steps, std::max(first_tasks, second_tasks),
                       [&](int64_t phase, int64_t task) {

@@ -10,9 +10,13 @@ namespace {
 // Matrices up to this size stay in any recent core's L2.
 constexpr int64_t kCachedWeightBytes = 320 << 10;
 
+// And up to this size in L3.
+constexpr int64_t kNearWeightBytes = 4 << 20;
+
 // With this many rows per step, a core computes for longer than larger weights
-// take to stream in from L3.
+// take to stream in. Fewer will do where the alternative streams from L3 too.
 constexpr int64_t kRowsToHideStreaming = 24;
+constexpr int64_t kRowsToHideL3 = 4;
 
 // The most memory for the shares' own copies of the weights' gradients.
 constexpr int64_t kMaxGradientCopyBytes = 8 << 20;
@@ -50,7 +54,10 @@ int64_t NumShares(const Problem& problem, int workers, bool weight_gradients) {
     return 1;
   }
   if (recurrent_bytes > kCachedWeightBytes) {
-    return s.batch >= workers * kRowsToHideStreaming ? workers : 1;
+    const bool in_l3 = recurrent_bytes <= kNearWeightBytes &&
+                       recurrent_bytes > workers * kCachedWeightBytes;
+    const int64_t rows = in_l3 ? kRowsToHideL3 : kRowsToHideStreaming;
+    return s.batch >= workers * rows ? workers : 1;
   }
   // Rows that share a step share its loads, but only a long step can be split.
   const int64_t step_work =
@@ -82,6 +89,17 @@ std::vector<Range> BalancedShares(const Problem& problem, int64_t count) {
     begin = end;
   }
   return shares;
+}
+
+// A step's products have results of these widths, in this order.
+StepGrids MakeStepGrids(const Problem& problem, int64_t rows, int64_t first,
+                        int64_t second, int workers) {
+  const Shape& s = problem.shape;
+  // Whole cache lines, so that no two workers write to one.
+  const int64_t grain = 64 / SizeOf(problem.dtype);
+  return {MakeGrid(rows, first, s.gates() * second, grain, workers),
+          s.has_inner_product() ? MakeGrid(rows, second, first, grain, workers)
+                                : Grid()};
 }
 
 }  // namespace
@@ -141,6 +159,26 @@ Grid MakeGrid(int64_t rows, int64_t columns, int64_t depth, int64_t grain,
     }
   }
   return best;
+}
+
+StepGrids ForwardGrids(const Problem& problem, int64_t rows, int workers) {
+  const Shape& s = problem.shape;
+  return MakeStepGrids(problem, rows, s.hidden, s.output(), workers);
+}
+
+StepGrids BackwardGrids(const Problem& problem, int64_t rows, int workers) {
+  const Shape& s = problem.shape;
+  return MakeStepGrids(problem, rows, s.output(), s.hidden, workers);
+}
+
+int64_t MaxTasks(int workers) { return workers * kMaxTasksPerWorker; }
+
+int64_t WeightSumTasks(const Shape& shape, int64_t input, int64_t entries,
+                       int workers) {
+  // As a single row, so that only the gates' sums are cut.
+  const int64_t work = entries * (input + shape.output()) / kRowsPerLoad;
+  return MakeGrid(1, shape.gates() * shape.hidden, work, kTileRows, workers)
+      .tasks();
 }
 
 int64_t CopyTasks(int64_t elements, int workers) {

@@ -38,8 +38,9 @@ struct Grid {
 
   int64_t tasks() const { return row_parts * column_parts; }
   int64_t RowPart(int64_t task) const { return task % row_parts; }
+  int64_t ColumnPart(int64_t task) const { return task / row_parts; }
   Range Columns(int64_t task) const {
-    return Part(columns, column_parts, task / row_parts, grain);
+    return Part(columns, column_parts, ColumnPart(task), grain);
   }
 };
 
@@ -47,6 +48,22 @@ struct Grid {
 // own part of the weights. `depth` is the multiplications per element.
 Grid MakeGrid(int64_t rows, int64_t columns, int64_t depth, int64_t grain,
               int workers);
+
+// The tasks of a step of about `rows` rows. The second grid has none unless the
+// cell has an inner product.
+struct StepGrids {
+  Grid first;
+  Grid second;
+};
+StepGrids ForwardGrids(const Problem& problem, int64_t rows, int workers);
+StepGrids BackwardGrids(const Problem& problem, int64_t rows, int workers);
+
+// The most parts that a grid has.
+int64_t MaxTasks(int workers);
+
+// The number of tasks for the weights' gradients over a chunk.
+int64_t WeightSumTasks(const Shape& shape, int64_t input, int64_t entries,
+                       int workers);
 
 // The number of tasks for copying about `elements` elements.
 int64_t CopyTasks(int64_t elements, int workers);

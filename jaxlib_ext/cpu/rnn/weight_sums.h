@@ -108,9 +108,8 @@ class WeightSums {
       fields.push_back(
           {r_.dy, s_.projection, {{&extra, {share.sums[kHr], hidden}}}});
     }
-    const int64_t tasks = MakeGrid(input_ + s_.output(), sums, chunk.entries,
-                                   kTileRows, team.size())
-                              .column_parts;
+    const int64_t tasks =
+        WeightSumTasks(s_, input_, chunk.entries, team.size());
     team.ParallelFor(tasks, [&](int64_t task, int worker) {
       for (const Field& field : fields) {
         const Range rows = Part(field.width, tasks, task, kTileRows);

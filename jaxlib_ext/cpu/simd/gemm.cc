@@ -309,8 +309,7 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
                    const T* after) {
   constexpr int64_t kN = kLanes<T>;
   HWY_ALIGN T packed_here[kMaxVectors * kMaxDepth * kN];
-  const int widest =
-      tiles.heights[0] * kMaxVectors <= kMaxSums ? kMaxVectors : kTileVectors;
+  const int widest = std::min(kMaxVectors, kMaxSums / tiles.heights[0]);
   if (b.packed == nullptr && b.transposed() && tiles.heights[0] == 1) {
     columns = MultiplyOneRow(tiles.rows[0], b, depth, columns, c);
   }
@@ -320,7 +319,10 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
   for (int64_t first = columns.begin, width; first < columns.end;
        first += width) {
     const int64_t left = columns.end - first;
-    const int vectors = left >= widest * kN ? widest : left >= 2 * kN ? 2 : 1;
+    // Two and two are quicker than three and one.
+    const int vectors = widest == 3 && left / kN == 4
+                            ? 2
+                            : std::clamp<int64_t>(left / kN, 1, widest);
     width = std::min(left, vectors * kN);
     Panel<T> panel = {packed_here,
                       depth.size(),
@@ -341,6 +343,8 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
     }
     if (vectors == 4) {
       MultiplyPanel<4>(tiles, panel);
+    } else if (vectors == 3) {
+      MultiplyPanel<3>(tiles, panel);
     } else if (vectors == 2) {
       MultiplyPanel<2>(tiles, panel);
     } else {
