@@ -84,4 +84,8 @@ def jax_ext_test(
             }) if on_gpu else [],
             **kwargs
         )
-    native.test_suite(name = name, tests = ["{}_{}".format(name, p) for p in platforms])
+    native.test_suite(
+        name = name,
+        tags = [tag for tag in tags if tag == "manual"],
+        tests = ["{}_{}".format(name, p) for p in platforms],
+    )

@@ -1,3 +1,5 @@
-# The C++ tests under AddressSanitizer and ThreadSanitizer.
+# The C++ tests under AddressSanitizer and ThreadSanitizer, and a longer fuzz.
 bazel_tests --config=asan //tests/...
 bazel_tests --config=tsan //tests/...
+bazel_tests --config=asan --test_env=JAX_EXT_FUZZ_TRIALS=100000 \
+  //tests/cc:handlers_fuzz_test

@@ -40,7 +40,7 @@ inline Pass MainPass(const Shape& shape) {
 }
 
 // The arrays of pointers to records go on for this many more, to prefetch.
-inline constexpr int64_t kRecordsAhead = 2;
+inline constexpr int64_t kRecordsAhead = 6;
 
 // Some units of some entries of one step.
 template <typename T>

@@ -48,7 +48,10 @@ simd_library(
     src = "gemm.cc",
     hdrs = ["gemm.h"],
     local_defines = defines,
-    textual_hdrs = ["pack-inl.h"],
+    textual_hdrs = [
+        "pack-inl.h",
+        "tile-inl.h",
+    ],
     deps = [
         ":load",
         ":table",
