@@ -59,8 +59,10 @@ def tests_for(platform: str, root: pathlib.Path) -> Iterator[pathlib.Path]:
 def _test_names(build: pathlib.Path, platform: str) -> list[str]:
   names = []
 
-  def jax_ext_test(name: str, platforms: Any = _PLATFORMS, **_: Any) -> None:
-    if platform in platforms:
+  def jax_ext_test(
+    name: str, platforms: Any = _PLATFORMS, tags: Any = (), **_: Any
+  ) -> None:
+    if platform in platforms and "manual" not in tags:
       names.append(name)
 
   def glob(patterns: Any, exclude: Any = (), **_: Any) -> list[str]:

@@ -82,6 +82,9 @@ def _target(arrays: list[Any]) -> kernels.Target:
     if not isinstance(x, jax.core.Tracer)
     and getattr(x, "committed", isinstance(x, jax.ShapeDtypeStruct))
     and x.sharding is not None
+    and not isinstance(
+      getattr(x.sharding, "mesh", None), jax.sharding.AbstractMesh
+    )
   ]
   device = placed[0] if placed else jax.config.jax_default_device
   if not isinstance(device, jax.Device):

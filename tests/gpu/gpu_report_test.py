@@ -14,6 +14,7 @@ _BUILD = """
 load("//tools:defs.bzl", "jax_ext_test")
 py_library(name = "helper", deps = [":a"] + py_deps("jax"))
 jax_ext_test(name = "good_test")
+jax_ext_test(name = "huge_check", tags = ["manual"])
 jax_ext_test(name = "host_test", platforms = ["cpu"])
 [jax_ext_test(name = f.removesuffix(".py"), platforms = ["cuda"])
  for f in glob(["*_test.py"], exclude = ["good_test.py", "host_test.py"])]

@@ -271,6 +271,12 @@ class ArgumentsTest(test_util.TestCase):
     else:
       self.assertIsNone(reason)
 
+  def test_any_elementwise_activation_runs(self):
+    a, b = np.full((2, 1), 3, F32), np.full((1, 2), 9, F32)
+    activation = lambda x: jnp.arcsinh(jnp.cbrt(x)) + x % 2
+    actual = hopper.matmul(a, b, activation=activation, implementation="xla")
+    self.assert_close(actual, np.full((2, 2), np.arcsinh(3) + 1), rtol=1e-6)
+
   def test_float32_and_unfusable_activations_still_run(self):
     a, b, bias = problems.layer(self.rng, 5, 6, 7, F32)
     with jax.default_matmul_precision("highest"):

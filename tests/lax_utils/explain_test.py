@@ -54,6 +54,12 @@ class ExplainTest(test_util.TestCase):
       [("sine", "near"), ("sine", "near"), ("sine", "xla")],
     )
 
+  def test_types_on_an_abstract_mesh(self):
+    mesh = jax.sharding.AbstractMesh((1,), ("x",))
+    sharding = jax.NamedSharding(mesh, jax.P())
+    x = jax.ShapeDtypeStruct((2,), jnp.float32, sharding=sharding)
+    self.assertEqual(_names(jax_ext.explain(_sine, x)), [("sine", "near")])
+
   def test_gradient(self):
     report = jax_ext.explain(jax.value_and_grad(_sine), 1.0)
     self.assertEqual(

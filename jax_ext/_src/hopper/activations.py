@@ -34,6 +34,7 @@ _ELEMENTWISE = {
   *_FUSED,
   *"and atan ceil clamp cos cosh exp2 expm1 floor is_finite log log1p".split(),
   *"not or pow round rsqrt sign sin sinh sqrt stop_gradient tan".split(),
+  *"acos acosh asin asinh atan2 atanh cbrt erf_inv log2 rem xor".split(),
 }
 _PROBE = jax.ShapeDtypeStruct((2, 3), jnp.float32)
 

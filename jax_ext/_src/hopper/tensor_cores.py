@@ -41,9 +41,9 @@ class TensorCores:
   a_boxes: Any
   b_boxes: Any
 
-  def _inline(self, *arg_types: Any, layout: Any = None) -> Any:
+  def _inline(self, *arg_types: Any) -> Any:
     shape = (BOX_ROWS, self.plan.tile_n)
-    layout = layout or compat.pallas_scalar_accumulator_layout()
+    layout = compat.pallas_scalar_accumulator_layout()
     return plgpu.inline_mgpu(
       arg_types=arg_types,
       return_type=plgpu.ShapeDtypeStruct(shape, self.plan.sum_dtype, layout),

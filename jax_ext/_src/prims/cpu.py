@@ -139,7 +139,7 @@ def _pool_declines(*operands: Any, window: Window, **_: Any) -> str | None:
     return "the window has more than 3 axes"
   if window.positions > 2**24:
     return "the window has more than 2**24 positions"
-  if any(max(axis.inputs, axis.reach) > 2**27 for axis in window.axes):
+  if any(max(a.inputs, a.reach, a.before) > 2**27 for a in window.axes):
     return "a pooled axis is longer than 2**27, with its padding"
   return None
 

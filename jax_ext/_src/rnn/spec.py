@@ -75,3 +75,8 @@ class Spec:
 def compute_dtype(*dtypes: Any) -> np.dtype:
   """Returns the dtype of the arithmetic on operands of these dtypes."""
   return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+
+
+def types_of(arrays: Any) -> Any:
+  """Returns a pytree's shapes and dtypes, as an FFI call's results."""
+  return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arrays)

@@ -162,7 +162,8 @@ ffi::Error ReadPool(Ints window, bool channels_last, const Buffer& x,
                     const Buffer& values, const Buffer* offsets,
                     PoolShape& shape) {
   constexpr std::string_view kOp = "max_pool";
-  // As in cpu.py. They keep positions in int32 lanes, and indices in int64.
+  // cpu.py's limits imply these, which keep positions in int32 lanes and
+  // indices in int64.
   constexpr double kMaxLength = 1 << 30, kMaxPositions = 1 << 24;
   constexpr double kMaxElements = int64_t{1} << 60;
   const Ints sizes = x.dimensions();

@@ -50,10 +50,13 @@ struct Units {
     return value;
   }
 
-  HWY_INLINE void Prefetch(const T* field) const {
+  // `record` may be null.
+  HWY_INLINE void Prefetch(const T* record, int64_t field) const {
+    const auto address = reinterpret_cast<uintptr_t>(record);
     HWY_UNROLL(4)
     for (int64_t i = 0; i < kSize; i += 64 / sizeof(T)) {
-      __builtin_prefetch(field + first + i);
+      __builtin_prefetch(reinterpret_cast<const void*>(
+          address + (field + first + i) * sizeof(T)));
     }
   }
 
@@ -104,7 +107,7 @@ struct Forward {
     const auto sum = [&](int gate)
                          HWY_ATTR { return input(gate) + state(gate); };
     const auto put = [&](int64_t field, typename U::V value) HWY_ATTR {
-      if (save) u.Prefetch(ahead + field);
+      if (save) u.Prefetch(ahead, field);
       return u.Put(record + field, value);
     };
     const auto keep = [&](int64_t field, typename U::V value) HWY_ATTR {
@@ -179,11 +182,11 @@ struct Backward {
     const auto put = [&](int64_t field, typename U::V value)
                          HWY_ATTR { return u.Put(record + field, value); };
     const auto saved = [&](int64_t field) HWY_ATTR {
-      u.Prefetch(ahead + field);
+      u.Prefetch(ahead, field);
       return u.Get(saved_record + field);
     };
     const auto before = [&](int64_t field) HWY_ATTR {
-      u.Prefetch(previous_ahead + field);
+      u.Prefetch(previous_ahead, field);
       return u.Get(previous + field);
     };
     if constexpr (kPass == Pass::kGruResetGate ||

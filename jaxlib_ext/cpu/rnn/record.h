@@ -19,8 +19,7 @@ namespace jax_ext::cpu::rnn {
 //             projection: its input     a copy
 //   gates     activated gates           gradient of their sums
 //   dy                                  gradient of the output
-//   inner                               gradient of `extra`, where that is a
-//   copy
+//   inner                               gradient of a copied `extra`
 struct Record {
   explicit Record(const Shape& shape)
       : hidden(shape.hidden),

@@ -38,9 +38,8 @@ constexpr int kBlockLanes = 16 / sizeof(T);
 template <typename T>
 constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<T>());
 
-// Transposes a vector's worth of rows, for the depth of one
-// block. The loads cross the blocks, so only cheap shuffles within blocks
-// remain.
+// Transposes a vector's worth of rows, for the depth of one block. The loads
+// cross the blocks, so only cheap shuffles within blocks remain.
 template <class D, typename Stored, typename T = hn::TFromD<D>>
 HWY_INLINE void TransposeBlock(D d, const Stored* from, int64_t stride,
                                hn::Vec<D> (&to)[kBlockLanes<T>]) {

@@ -10,10 +10,7 @@ from ...lax_utils.kernels import Kernel
 from ..spec import GATES
 from ..spec import Inputs
 from ..spec import Spec
-
-
-def _like(tree: Any) -> Any:
-  return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+from ..spec import types_of
 
 
 def _call(
@@ -50,7 +47,7 @@ def _call(
 def _result_types(inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
   shape = (*inputs.x.shape[:2], len(spec.reverse) * inputs.h.shape[2])
   y = jax.ShapeDtypeStruct(shape, inputs.x.dtype)
-  return y, _like(inputs.h), _like(inputs.c)
+  return y, types_of(inputs.h), types_of(inputs.c)
 
 
 def _forward(inputs: Inputs, *, spec: Spec) -> Any:
@@ -86,7 +83,7 @@ def _backward(
   want_weights = any(jax.tree.leaves(wanted[0].weights))
   x, h, c, weights = _call(
     "jax_ext_rnn_backward",
-    _like(
+    types_of(
       (
         inputs.x if want_x else None,
         inputs.h,

@@ -26,16 +26,16 @@ from .vendor_stack import zero_padding
 
 # The names of the precisions that ask for no more bits than TF32 has.
 _TF32_SUFFICES = frozenset(
-  "DEFAULT HIGH BFLOAT16 TENSORFLOAT32 TF32_TF32_F32 F16_F16_F16 F16_F16_F32 "
+  "DEFAULT HIGH TF32_TF32_F32 F16_F16_F16 F16_F16_F32 "
   "BF16_BF16_BF16 BF16_BF16_F32".split()
 )
 
 
 def _allows_tf32(precision: Any) -> bool:
   if precision is None:
-    precision = jax.config.jax_default_matmul_precision or "default"
+    return True
   each = precision if isinstance(precision, tuple) else (precision,)
-  return {str(getattr(p, "name", p)).upper() for p in each} <= _TF32_SUFFICES
+  return {p.name for p in each} <= _TF32_SUFFICES
 
 
 def _problems(
@@ -226,6 +226,5 @@ def kernel(vendor: Vendor) -> Kernel:
     save=functools.partial(run, training=True),
     backward=functools.partial(_backward, vendor),
     declines=functools.partial(_declines, vendor),
-    # Neither has passed the contract on hardware: see docs/platforms.md.
-    automatic=False,
+    automatic=vendor.automatic,
   )

@@ -73,6 +73,8 @@ class Vendor:
     rnn_libraries: The library's file names, best first.
     runtime_libraries: Those of the library that has devices and streams.
     find_device: Returns the device to ask for sizes, or raises RuntimeError.
+    automatic: Whether `implementation=None` may choose it, which it may once
+      the contract has passed on hardware.
   """
 
   name: str
@@ -80,6 +82,7 @@ class Vendor:
   rnn_libraries: tuple[str, ...]
   runtime_libraries: tuple[str, ...]
   find_device: Callable[[str], int] = _first_device
+  automatic: bool = False
 
   @functools.cached_property
   def version(self) -> str:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..spec import GATES
+from ..spec import types_of
 from ..spec import Weights
 from .vendor import Plan
 from .vendor import Problem
@@ -41,10 +42,6 @@ def zero_padding(x: jax.Array, lengths: jax.Array) -> jax.Array:
   """Zeroes time-major `x` from each row's length on, NaN included."""
   steps = jax.lax.broadcasted_iota(jnp.int32, (*x.shape[:2], 1), 0)
   return jnp.where(steps < lengths[None, :, None], x, 0)
-
-
-def _like(*arrays: jax.Array) -> list[jax.ShapeDtypeStruct]:
-  return [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +95,7 @@ class Stack:
 
   def forward(self, operands: Operands) -> tuple[tuple[Any, ...], Saved]:
     """Returns `(y, h, c)`, and what `backward` needs if this is training."""
-    results = [self.y_type(operands), *_like(operands.h, operands.c)]
+    results = [self.y_type(operands), *types_of([operands.h, operands.c])]
     y, h, c, reserve = self._call("forward", results, *operands)
     y = self._padded(y, operands)
     return (y, h, c), Saved(y, reserve)
@@ -113,7 +110,7 @@ class Stack:
     """Returns the cotangents of the operands, with None where there is none."""
     dy, dh, dc = cotangents
     args = *operands, saved.y, self._padded(dy, operands), dh, dc, saved.reserve
-    results = _like(*operands[1:])
+    results = types_of(list(operands[1:]))
     if not want_weights:
       results[-1] = results[-1].update(shape=(0,))
     # The library overwrites the reserve space. Told so, XLA copies it if it is
