@@ -4,10 +4,13 @@ import importlib
 import importlib.util
 from typing import Any
 
+from ._src import native as _native
 from ._src.explain import explain
 
 __version__ = "0.1.0"
 __all__ = ["explain"]
+
+_native.preload()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Loads jaxlib_ext's modules on first use, keeping the reason if one fails."""
+"""Loads jaxlib_ext's modules on demand, keeping the reason if one fails."""
 
 import functools
 import importlib
@@ -27,6 +27,14 @@ def _load(platform: str) -> types.ModuleType | str:
   for target, handler in loaded.handlers().items():
     jax.ffi.register_ffi_target(target, handler, _XLA_PLATFORMS[platform])
   return loaded
+
+
+def preload() -> None:
+  """Registers the CPU's FFI targets if it can, with no warning or back end.
+
+  A deserialized executable calls them with nothing having been traced.
+  """
+  _load("cpu")
 
 
 def unavailable(platform: str) -> str | None:

@@ -20,6 +20,11 @@ std::map<std::string, XLA_FFI_Handler*>& Handlers() {
   return *handlers;
 }
 
+std::map<std::string, XLA_FFI_Handler*>& Instantiators() {
+  static auto* handlers = new std::map<std::string, XLA_FFI_Handler*>;
+  return *handlers;
+}
+
 ffi::Error OutOfMemory(std::string_view op) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted,
                     StrCat(op, ": out of memory for scratch space."));

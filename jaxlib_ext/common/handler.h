@@ -26,6 +26,14 @@ std::map<std::string, XLA_FFI_Handler*>& Handlers();
   [[maybe_unused]] static const bool symbol##Registered = \
       ::jax_ext::Handlers().emplace("jax_ext_" name, symbol).second
 
+// For the targets that have one, the handler that XLA calls once per executable
+// to make their state.
+std::map<std::string, XLA_FFI_Handler*>& Instantiators();
+
+#define JAX_EXT_REGISTER_INSTANTIATOR(name, symbol)       \
+  [[maybe_unused]] static const bool symbol##Registered = \
+      ::jax_ext::Instantiators().emplace("jax_ext_" name, symbol).second
+
 #define JAX_EXT_RETURN_IF_ERROR(expression)            \
   do {                                                 \
     ::xla::ffi::Error jax_ext_error = (expression);    \
