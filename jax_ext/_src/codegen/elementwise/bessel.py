@@ -1,0 +1,31 @@
+"""Modified Bessel functions of the first kind, times exp(-|x|)."""
+
+from collections.abc import Mapping, Sequence
+
+from ..expression import F64
+from ..expression import select
+from ..expression import Value
+from . import coefficients
+from . import exponential
+from . import floats
+
+_Table = Mapping[int, Sequence[float]]
+
+
+def _scaled(size: Value, series: _Table, factor: Value, tail: _Table) -> Value:
+  # High powers magnify the rounding of the square, unless it is exact.
+  wide = size.convert(F64)
+  terms = series[size.dtype.itemsize]
+  near = floats.horner(wide * wide, terms).convert(size.dtype) * factor
+  far = floats.polynomial(1 / size, tail) / floats.sqrt(size)
+  return select(size < 12, near * exponential.exp_of_negative(-size), far)
+
+
+def i0e(x: Value) -> Value:
+  return _scaled(abs(x), coefficients.I0, x.constant(1), coefficients.I0_TAIL)
+
+
+def i1e(x: Value) -> Value:
+  size = abs(x)
+  result = _scaled(size, coefficients.I1, size, coefficients.I1_TAIL)
+  return floats.flip_sign(result, x)
