@@ -16,6 +16,13 @@ jax_ext_cc_library(
     deps = ["//jaxlib_ext/cpu:parallel"],
 )
 
+jax_ext_cc_library(
+    name = "kernel_encoding",
+    testonly = True,
+    hdrs = ["kernel_encoding.h"],
+    deps = ["//jaxlib_ext/cpu/generated:kernel"],
+)
+
 jax_ext_cc_test(
     name = "parallel_test",
     srcs = ["parallel_test.cc"],
@@ -70,6 +77,20 @@ jax_ext_cc_test(
 )
 
 jax_ext_cc_test(
+    name = "generated_test",
+    srcs = ["generated_test.cc"],
+    deps = [
+        ":kernel_encoding",
+        ":thread_pools",
+        "//jaxlib_ext/cpu:memory",
+        "//jaxlib_ext/cpu/generated:guard_pages",
+        "//jaxlib_ext/cpu/generated:kernel",
+        "//jaxlib_ext/cpu/generated:run",
+        "//jaxlib_ext/cpu/simd:instruction_sets",
+    ],
+)
+
+jax_ext_cc_test(
     name = "handlers_fuzz_test",
     srcs = [
         "ffi_call.cc",
@@ -77,8 +98,10 @@ jax_ext_cc_test(
         "handlers_fuzz_test.cc",
     ],
     deps = [
+        ":kernel_encoding",
         ":thread_pools",
         "//jaxlib_ext/common:handler",
+        "//jaxlib_ext/cpu/generated:handlers",
         "//jaxlib_ext/cpu/prims:handlers",
         "//jaxlib_ext/cpu/rnn:handlers",
         "//jaxlib_ext/cpu/rnn:problem",

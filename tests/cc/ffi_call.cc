@@ -11,10 +11,14 @@ struct XLA_FFI_Error {
 };
 struct XLA_FFI_ExecutionContext {
   jax_ext::cpu::ThreadPool& pool;
+  std::shared_ptr<void> state = nullptr;
 };
 
 namespace jax_ext::testing {
 namespace {
+
+// Of the one type of state that there is.
+void (*delete_state)(void*) = nullptr;
 
 XLA_FFI_Api MakeApi() {
   XLA_FFI_Api api = {XLA_FFI_Api_STRUCT_SIZE};
@@ -30,6 +34,21 @@ XLA_FFI_Api MakeApi() {
       [](XLA_FFI_ThreadPool_Schedule_Args* args) -> XLA_FFI_Error* {
     args->ctx->pool.Schedule(
         [task = args->task, data = args->data] { task(data); });
+    return nullptr;
+  };
+  api.XLA_FFI_Type_Register =
+      [](XLA_FFI_Type_Register_Args* args) -> XLA_FFI_Error* {
+    if (delete_state != nullptr) return new XLA_FFI_Error{"A second type."};
+    delete_state = args->type_info->deleter;
+    args->type_id->type_id = 1;
+    return nullptr;
+  };
+  api.XLA_FFI_State_Set = [](XLA_FFI_State_Set_Args* args) -> XLA_FFI_Error* {
+    args->ctx->state.reset(args->state, delete_state);
+    return nullptr;
+  };
+  api.XLA_FFI_State_Get = [](XLA_FFI_State_Get_Args* args) -> XLA_FFI_Error* {
+    args->state = args->ctx->state.get();
     return nullptr;
   };
   return api;
@@ -123,11 +142,22 @@ std::string FfiCall::Run(cpu::ThreadPool& pool) {
   if (!options.empty()) {
     outer.Add("options", XLA_FFI_AttrType_DICTIONARY, &dictionary);
   }
+  std::deque<XLA_FFI_ByteSpan> spans;
+  for (const auto& [name, text] : strings) {
+    spans.push_back({text.data(), text.size()});
+    outer.Add(name, XLA_FFI_AttrType_STRING, &spans.back());
+  }
   XLA_FFI_ExecutionContext context = {pool};
   XLA_FFI_CallFrame frame = {
       XLA_FFI_CallFrame_STRUCT_SIZE,  nullptr,     &api,        &context,
       XLA_FFI_ExecutionStage_EXECUTE, args.View(), rets.View(), outer.View()};
-  const std::unique_ptr<XLA_FFI_Error> error(Handlers().at(target)(&frame));
+  std::unique_ptr<XLA_FFI_Error> error;
+  if (Instantiators().count(target)) {
+    XLA_FFI_CallFrame first = frame;
+    first.stage = XLA_FFI_ExecutionStage_INSTANTIATE;
+    error.reset(Instantiators().at(target)(&first));
+  }
+  if (!error) error.reset(Handlers().at(target)(&frame));
   return error ? error->message : "";
 }
 

@@ -34,7 +34,8 @@ struct FfiAttribute {
 };
 
 struct FfiCall {
-  // Returns the handler's error, or an empty string.
+  // Instantiates the target if it has state, and executes it. Returns the first
+  // error, or an empty string.
   std::string Run(cpu::ThreadPool& pool);
 
   std::string target;
@@ -43,6 +44,7 @@ struct FfiCall {
   std::map<std::string, FfiAttribute> attributes = {};
   // If not empty, the members of a dictionary attribute called "options".
   std::map<std::string, FfiAttribute> options = {};
+  std::map<std::string, std::string> strings = {};
 };
 
 }  // namespace jax_ext::testing

@@ -1,13 +1,16 @@
-// Makes sound calls of the RNN's and the primitives' handlers, and damages
-// them. A handler must refuse before it writes, or run within its buffers,
-// which the sanitizers check. JAX_EXT_FUZZ_TRIALS sets the length of the run.
+// Makes sound calls of the handlers of the RNN, the primitives and generated
+// kernels, and damages them. A handler must refuse before it writes, or run
+// within its buffers, which the sanitizers check. JAX_EXT_FUZZ_TRIALS sets the
+// length of the run.
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <random>
 
 #include "jaxlib_ext/cpu/rnn/record.h"
 #include "tests/cc/ffi_call.h"
+#include "tests/cc/kernel_encoding.h"
 #include "tests/cc/testing.h"
 #include "tests/cc/thread_pools.h"
 
@@ -183,6 +186,42 @@ FfiCall PoolCall(Dice& dice) {
   return call;
 }
 
+// The sizes that the latest GeneratedCall declared.
+Sizes operand_bytes, result_bytes;
+
+// Reads and writes every byte that was declared.
+void TouchAll(void* const* buffers, int64_t, void*, void*) {
+  uint8_t sum = 0;
+  for (int64_t bytes : operand_bytes) {
+    const auto* operand = static_cast<const uint8_t*>(*buffers++);
+    sum = std::accumulate(operand, operand + bytes, sum);
+  }
+  for (int64_t bytes : result_bytes) {
+    std::fill_n(static_cast<uint8_t*>(*buffers++), bytes, sum);
+  }
+}
+
+FfiCall GeneratedCall(Dice& dice) {
+  FfiCall call = {"jax_ext_generated"};
+  Sizes words = {NameWord("SSE2"), dice.Below(99), dice.Below(99)};
+  const auto declare = [&](std::vector<FfiArray>& arrays, Sizes& sizes) {
+    sizes.resize(dice.Below(4));
+    words.push_back(sizes.size());
+    for (int64_t& bytes : sizes) {
+      const auto dtype = dice.OneOf({ffi::PRED, ffi::C128, dice.Float()});
+      arrays.push_back({dtype, dice.Shape(dice.Below(3))});
+      bytes = ffi::ByteWidth(dtype);
+      for (int64_t size : arrays.back().shape) bytes *= size;
+      words.push_back(bytes);
+    }
+  };
+  declare(call.operands, operand_bytes);
+  declare(call.results, result_bytes);
+  words.insert(words.end(), {1, 0, 1});
+  call.strings["kernel"] = Seal(Bytes(words) + JumpTo(TouchAll));
+  return call;
+}
+
 void DamageAttribute(Dice& dice, Attribute& attribute) {
   Sizes& values = attribute.values;
   if (attribute.is_array && (values.empty() || dice.Below(8) == 0)) {
@@ -196,6 +235,10 @@ void DamageAttribute(Dice& dice, Attribute& attribute) {
 void Damage(Dice& dice, FfiCall& call) {
   std::vector<FfiArray>& arrays = dice.Flip() ? call.operands : call.results;
   const int64_t kind = arrays.empty() ? 0 : dice.Below(8);
+  if (kind < 2 && !call.strings.empty()) {
+    dice.From(dice.From(call.strings).second) ^= 1 << dice.Below(8);
+    return;
+  }
   if (kind < 2) {
     auto& all = call.options.empty() || (!call.attributes.empty() && kind)
                     ? call.attributes
@@ -279,6 +322,7 @@ TEST(Handlers, Rnn) { Fuzz(RnnCall); }
 TEST(Handlers, Random) { Fuzz(RandomCall); }
 TEST(Handlers, Softmax) { Fuzz(SoftmaxCall); }
 TEST(Handlers, Pool) { Fuzz(PoolCall); }
+TEST(Handlers, Generated) { Fuzz(GeneratedCall); }
 
 }  // namespace
 }  // namespace jax_ext::testing
