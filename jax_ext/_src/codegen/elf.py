@@ -58,12 +58,13 @@ def _read_sections(obj: bytes) -> list[_Section]:
     for i in range(count)
   ]
   strings = obj[headers[names][3] :]
-  return [
-    _Section(
-      _string(strings, name), type_, flags, *rest, size, obj[at : at + size]
+  sections = []
+  for start, type_, flags, at, size, linked, info, alignment in headers:
+    name, data = _string(strings, start), obj[at : at + size]
+    sections.append(
+      _Section(name, type_, flags, linked, info, alignment, size, data)
     )
-    for name, type_, flags, at, size, *rest in headers
-  ]
+  return sections
 
 
 def _read_symbols(sections: Sequence[_Section]) -> list[_Symbol]:

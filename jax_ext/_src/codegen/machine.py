@@ -85,7 +85,7 @@ def _run_passes(llvm: Any, module: Any, machine: Any) -> None:
         passes.run(module, builder)
       finally:
         # `close` frees nothing: the first base class hides this method.
-        base = getattr(llvm, "NewPassManager", None)
+        base: Any = getattr(llvm, "NewPassManager", None)
         if hasattr(base, "_dispose"):
           base._dispose(passes)
           passes.detach()
