@@ -1,4 +1,4 @@
-"""What importing the package does, with and without its native library."""
+"""What importing the package does, with and without its native parts."""
 
 import functools
 import pathlib
@@ -18,7 +18,9 @@ for module in pkgutil.iter_modules(jax_ext.__path__):
       getattr(jax_ext, module.name)
   except ImportError:
     assert module.name in ("hopper", "wgmma"), module.name
-print(sorted({"equinox", "flax", "keras", "onnx", "torch"} & set(sys.modules)))
+jax_ext.scan
+heavy = {"equinox", "flax", "keras", "llvmlite", "onnx", "torch"}
+print(sorted(heavy & set(sys.modules)))
 # This is refused once a back end has started.
 jax.config.update("jax_num_cpu_devices", 3)
 print(jax.device_count())
@@ -46,11 +48,22 @@ class ImportTest(test_util.TestCase):
     result, native = fresh_python.probe(folder), _native_run()
     self.assertEqual(native["implementations"], ["cpu"])
     self.assertEqual(result["implementations"], ["xla"])
+    self.assertEqual((native["scan"], result["scan"]), ("cpu", "xla"))
     self.assert_close(result["losses"], native["losses"], rtol=1e-4)
     (warning,) = result["warnings"]
     self.assertIn("through XLA", warning)
     self.assertIn(cause, warning)
     self.assertIn("install", warning)
+    fresh_python.run("-W", "error", "-c", "import jax_ext", first=[folder])
+
+  def test_without_llvmlite(self):
+    folder = pathlib.Path(self.create_tempdir())
+    (folder / "llvmlite.py").write_text("raise ImportError('It is hidden.')")
+    result = fresh_python.probe(folder)
+    self.assertEqual(result["implementations"], ["cpu"])
+    self.assertEqual(result["scan"], "xla")
+    (warning,) = result["warnings"]
+    self.assertRegex(warning, "through XLA.*It is hidden.*install 'llvmlite")
 
 
 if __name__ == "__main__":

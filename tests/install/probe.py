@@ -1,4 +1,4 @@
-"""Trains a small LSTM as a user would, and prints what happened as JSON.
+"""Trains an LSTM and runs a scan as a user would, and prints JSON about it.
 
 The install and vendoring checks run it in fresh interpreters.
 """
@@ -10,6 +10,21 @@ import warnings
 
 import jax
 import numpy as np
+
+
+def probe_scan(jax_ext, xs):
+  """Differentiates a loop, and compares the result with lax.scan's."""
+
+  def gradient(scan):
+    def loss(decay):
+      step = lambda h, x: (decay * h + x, h * h)
+      return scan(step, xs[0], xs)[1].mean()
+
+    return jax.jit(jax.grad(loss)).lower(0.5).compile()
+
+  ours, theirs = gradient(jax_ext.scan), gradient(jax.lax.scan)
+  np.testing.assert_allclose(ours(0.5), theirs(0.5), rtol=1e-5)
+  return "cpu" if "jax_ext_generated" in ours.as_text() else "xla"
 
 
 def main(package="jax_ext"):
@@ -28,10 +43,12 @@ def main(package="jax_ext"):
       params = jax.tree.map(lambda w, g: w - g, params, grads)
       losses.append(float(value))
     losses.append(float(loss(params)))  # A second compilation.
+    scan = probe_scan(jax_ext, x)
   result = {
     "file": jax_ext.__file__,
     "implementations": sorted({op.implementation for op in report.ops}),
     "losses": losses,
+    "scan": scan,
     "warnings": [str(warning.message) for warning in caught],
   }
   print(json.dumps(result))

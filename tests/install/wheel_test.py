@@ -76,12 +76,14 @@ class WheelTest(test_util.TestCase):
     rows = csv.reader(self.wheel.read(record).decode().splitlines())
     self.assertCountEqual(rows, expected)
 
-  def test_only_jax_and_numpy_are_required(self):
+  def test_only_jax_llvmlite_and_numpy_are_required(self):
     metadata = self.headers("METADATA")
     required = [
-      r for r in metadata.get_all("Requires-Dist") if "extra" not in r
+      requirement.split(";")[0]
+      for requirement in metadata.get_all("Requires-Dist")
+      if "extra" not in requirement
     ]
-    self.assertEqual(required, ["jax>=0.10.2", "numpy"])
+    self.assertEqual(required, ["jax>=0.10.2", "llvmlite>=0.45", "numpy"])
     extras = metadata.get_all("Provides-Extra")
     self.assertContainsSubset(["equinox", "flax", "onnx"], extras)
 
@@ -91,6 +93,7 @@ class WheelTest(test_util.TestCase):
     result = fresh_python.probe(folder)
     self.assertStartsWith(result["file"], folder)
     self.assertEqual(result["implementations"], ["cpu"])
+    self.assertEqual(result["scan"], "cpu")
     self.assertEmpty(result["warnings"])
     self.assertLess(result["losses"][-1], result["losses"][0] / 2)
 

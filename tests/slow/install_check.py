@@ -95,6 +95,28 @@ class InstallCheck(PipCase):
       self.assertIn(message, self.pip("install", *args, succeeds=False).stderr)
 
 
+class NumbaCheck(PipCase):
+  def check_beside(self, numba):
+    self.make_venv()
+    self.pip("install", "--no-compile", numba)
+    pinned = self.pip("show", "llvmlite").stdout.splitlines()[:2]
+    self.install(self.checkout)
+    self.pip("check")
+    self.assertEqual(
+      self.pip("show", "llvmlite").stdout.splitlines()[:2], pinned
+    )
+    for first in ("numba", "jax_ext"):
+      self.call(
+        self.python, self.checkout / "tests/slow/beside_numba.py", first
+      )
+
+  def test_the_numba_of_the_oldest_llvmlite(self):
+    self.check_beside("numba==0.62.*")
+
+  def test_the_newest_numba(self):
+    self.check_beside("numba")
+
+
 class VariantCheck(PipCase):
   def check_variant(self, variant):
     self.make_venv()

@@ -1,6 +1,6 @@
 """What the slow checks share. They drive pip and Bazel, from outside both.
 
-Run one with `.ci/full install`, `vendoring` or `toolchain`.
+Run one with `.ci/full install`, `numba`, `vendoring` or `toolchain`.
 """
 
 import json
@@ -51,6 +51,7 @@ class TestCase(unittest.TestCase):
     """Checks what probe.py printed, and returns it."""
     result = json.loads(probe_output)
     self.assertEqual(result["implementations"], [implementation])
+    self.assertEqual(result["scan"], implementation)
     self.assertEqual(len(result["warnings"]), implementation == "xla", result)
     self.assertLess(result["losses"][-1], result["losses"][0] / 2)
     return result
