@@ -176,7 +176,7 @@ def _fit(fit: Fit, itemsize: int) -> tuple[list[float], float]:
     ]
   # The later coefficients make up for the rounding of each earlier one.
   code = {4: "f", 8: "d"}[itemsize]
-  rounded = []
+  rounded: list[float] = []
   for k in range(terms):
     exact = _least_squares(nodes, values, weights, range(k, terms))[0]
     rounded += struct.unpack(code, struct.pack(code, float(exact)))

@@ -106,6 +106,9 @@ class ComplexTest(test_util.TestCase):
     info = np.finfo(args[0].dtype)
     # Flushing one part costs up to the smallest normal number.
     floor = np.clip(np.abs(exact), info.tiny / info.eps, info.max)
+    if name == "div":
+      # That also holds for the numerator.
+      floor = np.maximum(floor, info.tiny / info.eps / np.abs(args[1]))
     for target in harness.available_targets():
       actual = _run(name, args, target, *detail)
       errors = np.maximum(

@@ -51,6 +51,12 @@ def _logaddexp_floor(a, b):
   return (1 + gap) * np.log1p(np.exp(-gap))
 
 
+def _logaddexp(a, b, dtype):
+  # A denormal exponential counts as zero, here as in XLA.
+  flushed = np.exp(-np.abs(a - b)) < np.finfo(dtype).tiny
+  return np.where(flushed, np.maximum(a, b), np.logaddexp(a, b))
+
+
 CASES = {
   "acos": Case(1.5, 1.5, np.arccos),
   "acosh": Case(3, 3, np.arccosh, _LOG),
@@ -59,8 +65,8 @@ CASES = {
   "atan": Case(2, 2, np.arctan),
   "atan2": Case(2.5, 2.5, np.arctan2),
   "atanh": Case(2.5, 2.5, np.arctanh),
-  "bessel_i0e": Case(4, 8, references.bessel_i0e, ((-13, 13), (0, 100))),
-  "bessel_i1e": Case(4, 8, references.bessel_i1e, ((-13, 13), (0, 100))),
+  "bessel_i0e": Case(3.5, 6, references.bessel_i0e, ((-13, 13), (0, 100))),
+  "bessel_i1e": Case(3.5, 6, references.bessel_i1e, ((-13, 13), (0, 100))),
   "cbrt": Case(1.5, 1.5, np.cbrt),
   "cos": Case(2, 2.5, np.cos, _TRIG),
   "cosh": Case(2, 2, np.cosh, _EXP),
@@ -76,7 +82,7 @@ CASES = {
   "log": Case(1.5, 1.5, np.log, _LOG),
   "log1p": Case(2, 2, np.log1p, _LOG),
   "log2": Case(2.5, 2.5, np.log2, _LOG),
-  "logaddexp": Case(3, 3, np.logaddexp, floor=_logaddexp_floor),
+  "logaddexp": Case(3, 3, _logaddexp, floor=_logaddexp_floor),
   "logistic": Case(3, 3, lambda x: 1 / (1 + np.exp(-x)), _EXP),
   "pow": Case(1.5, 2, np.power, ((0, 2), (-20, 20), (0, 150))),
   "rsqrt": Case(1.5, 1.5, lambda x: 1 / np.sqrt(x), _LOG),
@@ -149,7 +155,7 @@ class AccuracyTest(test_util.TestCase):
     bound = case.single if dtype == np.float32 else case.double
     args = arguments(name, dtype, self.rng)
     wide = [x.astype(np.longdouble) for x in args]
-    exact = case.reference(*wide)
+    exact = case.reference(*wide, *[dtype] * (name == "logaddexp"))
     floor = np.nan_to_num(case.floor(*wide)) if case.floor else 0
     for target in harness.available_targets():
       actual = harness.run(harness.op(name), *args, target=target)

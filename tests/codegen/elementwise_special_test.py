@@ -50,7 +50,8 @@ class SpecialTest(test_util.TestCase):
 
   def test_zeta(self):
     args = [1 + self.draw(1e-3, 100), self.draw(1e-3, 1e6)]
-    self.check("zeta", special.zeta, args, 1e-13)
+    # Below the floor, SciPy loses bits in denormal terms.
+    self.check("zeta", special.zeta, args, 1e-13, floor=1e-300)
 
   def test_zeta_of_negative_offsets(self):
     s = self.rng.integers(2, 9, _COUNT)

@@ -155,8 +155,9 @@ def _log(z: Complex) -> Complex:
   small = apply("min", abs(z.re), abs(z.im))
   ratio = select(large.eq(small), 1, small / large)
   # Around the unit circle, the two logarithms would cancel.
-  near = (large > 0.5) & (large < 2)
-  excess = _muladd(large - 1, large + 1, small * small)
+  near = (large > 0.75) & (large < 2)
+  step = large - 1
+  excess = _muladd(step, 2, _muladd(step, step, small * small))
   rest = 0.5 * apply("log1p", select(near, excess, ratio * ratio))
   size = select(near, rest, apply("log", large) + rest)
   return Complex(size, _atan2(z.im, z.re))

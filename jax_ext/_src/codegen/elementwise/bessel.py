@@ -6,6 +6,7 @@ from ..expression import F64
 from ..expression import select
 from ..expression import Value
 from . import coefficients
+from . import exact
 from . import exponential
 from . import floats
 
@@ -13,10 +14,14 @@ _Table = Mapping[int, Sequence[float]]
 
 
 def _scaled(size: Value, series: _Table, factor: Value, tail: _Table) -> Value:
-  # High powers magnify the rounding of the square, unless it is exact.
+  # High powers magnify the rounding of the square. That of a float32 is exact
+  # in float64. Otherwise, the series grows at a rate of about 1 / (2 x + 2).
   wide = size.convert(F64)
-  terms = series[size.dtype.itemsize]
-  near = floats.horner(wide * wide, terms).convert(size.dtype) * factor
+  square, error = exact.two_product(wide, wide)
+  near = floats.horner(square, series[size.dtype.itemsize])
+  if size.dtype == F64:
+    near = floats.muladd(near, error / (2 * size + 2), near)
+  near = near.convert(size.dtype) * factor
   far = floats.polynomial(1 / size, tail) / floats.sqrt(size)
   return select(size < 12, near * exponential.exp_of_negative(-size), far)
 

@@ -14,8 +14,15 @@ from .floats import muladd
 _LN2 = math.log(2)
 
 
-def _reduce(x: Value, bias: int = 0) -> tuple[Value, Value]:
-  """Writes exp(x) as 2^n (1 + q), for any x whose n fits in an exponent.
+def _reduce(
+  x: Value, bias: int = 0, careful: bool = False
+) -> tuple[Value, Value]:
+  """Writes exp(x) as 2^n (1 + q).
+
+  Args:
+    x: A number whose n fits in an exponent.
+    bias: What to add to n.
+    careful: Whether to spend two instructions on half an ulp of q.
 
   Returns:
     `n + bias`, as an integer shifted to the exponent's place, and q.
@@ -25,9 +32,14 @@ def _reduce(x: Value, bias: int = 0) -> tuple[Value, Value]:
   n = shifted - shifter
   # The first piece is short enough that its product with n is exact.
   sizes = floats.by_size(x, (16, 24), (42, 53))
-  for piece in constants.pieces(constants.LN2, *sizes):
-    x = muladd(n, -piece, x)
-  q = muladd(x * x, floats.polynomial(x, coefficients.EXP), x)
+  high, low = constants.pieces(constants.LN2, *sizes)
+  rough = muladd(n, -high, x)
+  r = muladd(n, -low, rough)
+  tail = floats.polynomial(r, coefficients.EXP)
+  if careful:
+    q = rough + muladd(r * r, tail, n * -low)
+  else:
+    q = muladd(r * r, tail, r)
   return floats.unsigned(shifted) << floats.fraction_bits(x), q
 
 
@@ -96,17 +108,20 @@ def moderate_expm1(x: Value) -> Value:
 
 def expm1(x: Value) -> Value:
   # Half of 2^n is finite whenever the result is.
-  exponent, q = _reduce(floats.at_least(x, -40), floats.bias(x) - 1)
+  exponent, q = _reduce(
+    floats.at_least(x, -40), floats.bias(x) - 1, careful=True
+  )
   scale = exponent.bitcast(x.dtype)
   result = _or_overflow(x, 2 * muladd(scale, q, scale - 0.5))
   return select(abs(x) < 2.0**-60, x, result)
 
 
 def logistic(x: Value) -> Value:
-  # At these limits 2^n has the bits of 0 and of infinity.
+  # At these limits 2^n has the bits of 0 and of infinity. LLVM would move a
+  # plain negation into the clamp, and make that longer.
   bias = floats.bias(x)
-  x = floats.at_most(floats.at_least(x, -(bias + 1) * _LN2), bias * _LN2)
-  exponent, q = _reduce(-x, bias)
+  x = floats.at_most(floats.at_least(0 - x, -bias * _LN2), (bias + 1) * _LN2)
+  exponent, q = _reduce(x, bias)
   return 1 / muladd(1 + q, exponent.bitcast(x.dtype), 1)
 
 

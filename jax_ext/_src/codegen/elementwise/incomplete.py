@@ -146,18 +146,26 @@ def _beta_fraction(a: Value, b: Value, x: Value, wanted: Value) -> Value:
   return select(m < _MOST_TERMS, value, np.nan)
 
 
-@gamma.in_float64
-def incomplete_beta(a: Value, b: Value, x: Value) -> Value:
+def _log_beta(a: Value, b: Value) -> Value:
   def lgamma(v: Value) -> Value:
     return control.outlined(gamma.positive_lgamma, v)
 
+  small, large, both = floats.at_most(a, b), floats.at_least(a, b), a + b
+  # Two large terms would nearly cancel. Here they have been cancelled.
+  drop = small * (1 - log(both)) - (large - 0.5) * log1p(small / large)
+  drop += gamma.stirling_tail(large) - gamma.stirling_tail(both)
+  direct = lgamma(large) - lgamma(both)
+  return lgamma(small) + select(large > gamma.STIRLING_START, drop, direct)
+
+
+@gamma.in_float64
+def incomplete_beta(a: Value, b: Value, x: Value) -> Value:
   valid = (a > 0) & (b > 0) & (a + b < np.inf) & (x > 0) & (x < 1)
   # The fraction converges quickly below the mean; above it, use the symmetry.
   upper = x > (a + 1) / (a + b + 2)
   p, q = select(upper, b, a), select(upper, a, b)
   fraction = _beta_fraction(p, q, select(upper, 1 - x, x), valid)
-  log_beta = lgamma(a) + lgamma(b) - lgamma(a + b)
-  mass = exp(a * log(x) + b * log1p(-x) - log_beta) * fraction / p
+  mass = exp(a * log(x) + b * log1p(-x) - _log_beta(a, b)) * fraction / p
   # At the edges of the domain, all of the mass is at one end.
   at_zero, at_one = a.eq(0) | b.eq(np.inf), b.eq(0) | a.eq(np.inf)
   edge = floats.either(x.eq(1) | (at_zero & (x > 0)), 1, 0, x)

@@ -108,4 +108,8 @@ def acosh(x: Value) -> Value:
 
 def atanh(x: Value) -> Value:
   size = abs(x)
-  return floats.copy_sign(0.5 * log1p((size + size) / (1 - size)), x)
+  # It is 2 x / (1 - x), with only the smaller term rounded.
+  twice = size + size
+  excess = select(size < 0.5, twice * size, twice) / (1 - size)
+  excess = select(size < 0.5, twice + excess, excess)
+  return floats.copy_sign(0.5 * log1p(excess), x)

@@ -13,6 +13,7 @@ from ..expression import Value
 from . import coefficients
 from . import constants
 from . import control
+from . import exact
 from . import floats
 from . import intrinsics
 from .floats import muladd
@@ -71,9 +72,12 @@ def _reduce_large(x: Value) -> tuple[Value, Value]:
   upper = (high & -1024).convert(F64)
   middle = (floats.unsigned(high) & 1023) << 40 | low >> 24
   lower = floats.signed(low & (2**24 - 1)).convert(F64) * 2.0**-64
-  turns = upper + floats.signed(middle).convert(F64) * 2.0**-40 + lower
+  turns, left = exact.two_sum(
+    upper, floats.signed(middle).convert(F64) * 2.0**-40
+  )
   lead, rest = constants.pieces(2 * constants.PI / 2**64, 53, 53)
-  r = muladd(turns, lead, turns * rest).convert(x.dtype)
+  r, error = exact.two_product(turns, turns.constant(lead))
+  r = (r + (error + turns * rest + (left + lower) * lead)).convert(x.dtype)
   return n.convert(floats.unsigned(x).dtype), select(x < np.inf, r, np.nan)
 
 
