@@ -14,6 +14,7 @@ py_library(
         ":nn",
         ":prims",
         ":rnn",
+        ":scan",
         ":wgmma",
     ],
 )
@@ -65,6 +66,15 @@ py_library(
     deps = [
         ":core",
         "//jax_ext/_src/fused",
+    ],
+)
+
+# `jax_ext.scan` and `jax_ext.fuse_loops`.
+py_library(
+    name = "scan",
+    deps = [
+        ":core",
+        "//jax_ext/_src/scan",
     ],
 )
 

@@ -7,8 +7,8 @@ it was imported by name.
 import sys
 import types
 
+from ._src.diagnostics import FusionError
 from ._src.fused.api import fused
-from ._src.fused.plan import FusionError
 
 __all__ = ["FusionError", "fused"]
 

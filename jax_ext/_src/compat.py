@@ -1,6 +1,7 @@
 """The only module that imports `jax._src` or depends on JAX's version."""
 
 from collections.abc import Callable, Sequence
+import functools
 import inspect
 import math
 import os
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 from jax._src import core
 from jax._src import dispatch
+from jax._src import linear_util
 from jax._src import named_sharding
 from jax._src import sharding_impls
 from jax._src import source_info_util
@@ -17,6 +19,7 @@ from jax._src import util
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval
 from jax._src.lib import xla_client
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import mlir
 import numpy as np
 
@@ -34,9 +37,14 @@ apply_primitive = dispatch.apply_primitive
 is_constant_dim = core.is_constant_dim
 
 
-def cache(function: Callable[..., Any]) -> Callable[..., Any]:
+def cache(function: Callable[..., Any], size: int = 4096) -> Callable[..., Any]:
   """Memoises `function` per JAX configuration, until `jax.clear_caches`."""
-  return util.cache()(function)
+  return util.cache(size)(function)
+
+
+def cache_while_alive(function: Callable[..., Any]) -> Callable[..., Any]:
+  """The same, but only while the first argument has other references."""
+  return util.weakref_lru_cache(function)
 
 
 def match_varying_axes(*arrays: Any) -> Sequence[Any]:
@@ -162,6 +170,125 @@ def expand_high_level(eqn: core.JaxprEqn, *args: Any) -> Any:
 def keep_high_level_inside(primitive: core.Primitive) -> None:
   """Leaves the `hijax` equations in a primitive's jaxpr to its own lowering."""
   primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+
+
+# Loops, for `scan`.
+
+sliced_aval, stacked_aval = core.mapped_aval, core.unmapped_aval
+partial_eval_jaxpr = partial_eval.partial_eval_jaxpr_nounits
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+  """Returns how many constants and carries a `lax.scan` equation has."""
+  if "ft_in" not in eqn.params:
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+  consts, carries, _ = eqn.params["ft_in"].unpack()
+  return len(consts), len(carries)
+
+
+def rebuilt(
+  like: core.Jaxpr,
+  invars: Sequence[core.Var],
+  eqns: Sequence[core.JaxprEqn],
+  outvars: Sequence[Any],
+) -> Any:
+  """Returns a closed jaxpr with no constants, and `like`'s name and effects."""
+  jaxpr = like.replace(
+    constvars=[],
+    invars=list(invars),
+    eqns=list(eqns),
+    outvars=list(outvars),
+    debug_info=like.debug_info.with_unknown_names(),
+  )
+  return ClosedJaxpr(jaxpr, ())
+
+
+def with_equations(jaxpr: Any, eqns: Sequence[core.JaxprEqn]) -> Any:
+  """Returns an open or closed jaxpr with other equations."""
+  inner = getattr(jaxpr, "jaxpr", jaxpr)
+  replaced = inner.replace(eqns=list(eqns))
+  return replaced if inner is jaxpr else ClosedJaxpr(replaced, jaxpr.consts)
+
+
+def in_scope(eqn: core.JaxprEqn, name: str) -> core.JaxprEqn:
+  """Returns `eqn` as if it had been traced under `jax.named_scope(name)`."""
+  source = eqn.source_info
+  stack = source.name_stack.extend(name)
+  return eqn.replace(source_info=source.replace(name_stack=stack))
+
+
+def scopes(eqn: core.JaxprEqn) -> list[str]:
+  return [scope.name for scope in eqn.source_info.name_stack.stack]
+
+
+def wrapped_rules(
+  eqn: core.JaxprEqn,
+  on_jaxpr: Callable[[Any], Any],
+  on_call: Callable[[Callable[[], Any]], Any],
+) -> dict[str, Any]:
+  """Returns new parameters for the custom derivative rules of an equation.
+
+  Args:
+    eqn: Any equation.
+    on_jaxpr: Changes a rule that JAX traces, once it has done so.
+    on_call: Runs a rule that JAX calls, given as a function of no arguments.
+  """
+
+  def traced(rule: Any, *args: Any) -> Any:
+    jaxpr, *rest = rule.call_wrapped(*args)
+    return on_jaxpr(jaxpr), *rest
+
+  def called(rule: Any, *args: Any) -> Any:
+    return on_call(functools.partial(rule.call_wrapped, *args))
+
+  wrappers = {"jvp_jaxpr_fun": traced, "fwd_jaxpr_thunk": traced, "bwd": called}
+  return {
+    name: linear_util.wrap_init(
+      functools.partial(wrappers[name], rule), debug_info=rule.debug_info
+    )
+    for name, rule in eqn.params.items()
+    if name in wrappers and isinstance(rule, linear_util.WrappedFun)
+  }
+
+
+def register_partial_eval_rules(
+  primitive: core.Primitive,
+  split: Callable[..., Any],
+  split_equation: Callable[..., Any],
+) -> None:
+  """Tells JAX how to run the part of a primitive whose operands are known.
+
+  Args:
+    primitive: One with several results.
+    split: `split(unknown, operands, later, **params)` returns the results. It
+      binds what is known at once, and the rest through `later(*args, **params)`.
+    split_equation: `split_equation(unknown, eqn)` returns the equation for the
+      known results, or None, and which results are unknown. `jax.checkpoint`
+      then repeats the whole equation.
+  """
+
+  def on_tracers(trace: Any, *tracers: Any, **params: Any) -> Any:
+    def later(*args: Any, **params: Any) -> Any:
+      staged = [trace.instantiate_const(trace.to_jaxpr_tracer(x)) for x in args]
+      return trace.default_process_primitive(primitive, staged, params)
+
+    unknown = [not x.is_known() for x in tracers]
+    operands = [
+      x if u else x.pval.get_known() for x, u in zip(tracers, unknown)
+    ]
+    return split(unknown, operands, later, **params)
+
+  def on_equation(_: Any, unknown: Any, staged: Any, eqn: core.JaxprEqn) -> Any:
+    known, results = split_equation(unknown, eqn)
+    needed = [
+      x
+      for x, at in zip(eqn.invars, staged)
+      if isinstance(x, core.Var) and not at
+    ]
+    return known, eqn, list(results), [True] * len(results), needed
+
+  partial_eval.custom_partial_eval_rules[primitive] = on_tracers
+  partial_eval.partial_eval_jaxpr_custom_rules[primitive] = on_equation
 
 
 # Mosaic GPU.

@@ -1,7 +1,13 @@
-"""Warnings that are given once per process."""
+"""The error that refuses a fusion, and warnings that are given once."""
 
 import functools
 import warnings
+
+
+class FusionError(ValueError):
+  """A `fused` function or a `scan` cannot run as one kernel."""
+
+  __module__ = "jax_ext.fused"
 
 
 @functools.cache

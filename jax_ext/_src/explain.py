@@ -53,6 +53,8 @@ class Report:
 DESCRIBERS: dict[
   core.Primitive, Callable[[core.JaxprEqn, kernels.Target], OpReport]
 ] = {}
+# Each reports JAX's own equation if one of our ops has left its work to that.
+OBSERVERS: list[Callable[[core.JaxprEqn], OpReport | None]] = []
 
 
 def _reports(jaxpr: core.Jaxpr, target: kernels.Target) -> Iterator[OpReport]:
@@ -70,6 +72,7 @@ def _reports(jaxpr: core.Jaxpr, target: kernels.Target) -> Iterator[OpReport]:
         reasons[declined.kernel.name] = "it has no kernel for this derivative"
       yield OpReport(stage.name, kernels.XLA, reasons)
     else:
+      yield from filter(None, (observe(eqn) for observe in OBSERVERS))
       for inner in core.jaxprs_in_params(eqn.params):
         yield from _reports(inner, target)
 

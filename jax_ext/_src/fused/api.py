@@ -10,13 +10,13 @@ import numpy as np
 
 from .. import compat
 from ..compat import MemorySpace as Space
+from ..diagnostics import FusionError
 from ..lax_utils import kernels
 from ..lax_utils.stages import pick
 from ..lax_utils.stages import place
 from . import plan
 from . import primitive
 from . import transforms
-from .plan import FusionError
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 

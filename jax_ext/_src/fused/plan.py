@@ -17,12 +17,6 @@ from .stage import Root
 from .stage import Stage
 
 
-class FusionError(ValueError):
-  """A `fused` function cannot run as one kernel."""
-
-  __module__ = "jax_ext.fused"
-
-
 @dataclasses.dataclass(frozen=True)
 class Kernel:
   """Waves of stages. The stages of a wave are independent of each other.

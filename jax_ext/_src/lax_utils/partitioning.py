@@ -1,6 +1,6 @@
 """Splits a call over devices along its labelled axes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 import itertools
 import math
 from typing import Any
@@ -47,13 +47,15 @@ def without_explicit_axes(
   function: FlatFunction, results: Sequence[ShapedArray]
 ) -> FlatFunction:
   """Lets `function` ignore Explicit axes, and types its results as given."""
-  explicit = results[0].sharding.mesh.explicit_axes if results else ()
-  if not explicit:
+  # A result that is made of Python numbers alone may be typed with no mesh.
+  meshes = (aval.sharding.mesh for aval in results)
+  mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+  if mesh is None:
     return function
   return jax.sharding.auto_axes(
     lambda *args: list(function(*args)),
-    axes=explicit,
-    out_sharding=[aval.sharding for aval in results],
+    axes=mesh.explicit_axes,
+    out_sharding=[aval.sharding.update(mesh=mesh) for aval in results],
   )
 
 
@@ -94,10 +96,10 @@ class _Grid:
     )
 
   def sum_missing(
-    self, x: jax.Array, labels: Labels, groups: list[list[int]]
+    self, x: jax.Array, summed: Container[str | None], groups: list[list[int]]
   ) -> jax.Array:
-    """Sums a result over the split labels that it lacks."""
-    missing = [label for label in self.axes if label not in labels]
+    """Sums a result over those of the `summed` labels that are split."""
+    missing = [label for label in self.axes if label in summed]
     if not missing:
       return x
     parts = math.prod(self.shards(missing))
@@ -137,8 +139,21 @@ def partitioned(
   function: FlatFunction,
   operands: Sequence[Labels],
   results: Sequence[Labels],
+  summed: Sequence[Container[str | None]] | None = None,
 ) -> FlatFunction:
-  """Makes XLA run `function` on each device's share, and not gather it all."""
+  """Makes XLA run `function` on each device's share, and not gather it all.
+
+  Args:
+    ctx: The lowering that this is part of.
+    function: What to run.
+    operands: Their labels.
+    results: Their labels.
+    summed: The labels that each result is a sum over. By default they are all
+      that it lacks.
+  """
+  if summed is None:
+    every = {label for labels in (*operands, *results) for label in labels}
+    summed = [every.difference(labels) for labels in results]
   devices = compat.lowering_devices(ctx)
   groups = compat.lowering_manual_groups(ctx)
 
@@ -166,7 +181,7 @@ def partitioned(
       with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return [
           grid.sum_missing(x, labels, groups)
-          for x, labels in zip(function(*args), results)
+          for x, labels in zip(function(*args), summed)
         ]
 
     def sharding(labels: Labels) -> Any:

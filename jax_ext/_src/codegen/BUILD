@@ -1,0 +1,14 @@
+load("//tools:hooks.bzl", "py_deps")
+
+py_library(
+    name = "codegen",
+    srcs = glob(["**/*.py"]),
+    visibility = [
+        "//jax_ext/_src/scan:__pkg__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        "//jax_ext/_src:native",
+        "//jax_ext/_src/lax_utils",
+    ] + py_deps("llvmlite"),
+)

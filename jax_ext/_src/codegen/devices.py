@@ -1,0 +1,144 @@
+"""Runs a program on several devices, each on its own share of the lanes."""
+
+from collections.abc import Mapping, Sequence
+import dataclasses
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+import jax.numpy as jnp
+
+from .. import compat
+from ..lax_utils import partitioning
+from . import divide
+from . import expression
+from . import lanes as lanes_lib
+from . import pipeline
+from .program import Array
+from .program import Axis
+from .program import Buffer
+from .program import copy
+from .program import Home
+from .program import Op
+from .program import Program
+
+
+def _buffer(like: Array, home: Home) -> Buffer:
+  array = dataclasses.replace(like, home=home, name=f"{like}_{home.value}")
+  return Buffer(array, array.axes, array.dtype)
+
+
+def _lanes(program: Program) -> list[Axis]:
+  """Returns the lanes that an all-reduce can finish, in little memory."""
+  found = []
+  for axis in lanes_lib.find(program):
+    sums = [op for op in program.ops if axis in op.reduced]
+    passed = lanes_lib.cut(program, [*found, axis]).passed
+    size = sum(op.result.array.nbytes for op in passed)
+    if all(op.detail.combine == "add" for op in sums) and (
+      size <= 2 * divide.partial_bytes_allowed(program)
+    ):
+      found.append(axis)
+  return found
+
+
+def _restricted(
+  program: Program,
+  ops: Sequence[Op],
+  operands: Sequence[Buffer] = (),
+  results: Sequence[Buffer] = (),
+) -> Program:
+  """Returns `ops` as a program, with those buffers that they use."""
+  used = {access.array for op in ops for access in op.accesses}
+  return program.replace(
+    ops=tuple(ops),
+    operands=tuple(
+      b for b in (*program.operands, *operands) if b.array in used
+    ),
+    results=tuple(b for b in (*program.results, *results) if b.array in used),
+  )
+
+
+def _on_shares(
+  ctx: mlir.LoweringRuleContext,
+  program: Program,
+  lanes: Sequence[Axis],
+  summed: Mapping[Array, Sequence[Axis]],
+  values: Mapping[Array, Any],
+) -> Sequence[jax.Array]:
+  # Positions are split like the data, and so tell each device where it is.
+  positions = {
+    axis: _buffer(Array(expression.I32, (axis,), name=axis.name), Home.OPERAND)
+    for axis in lanes
+  }
+  ops = [
+    copy(op.result.array, positions[op.axes[0]].array)
+    if op.name == "iota" and op.axes[0] in positions
+    else op
+    for op in program.ops
+  ]
+  whole = program.replace(
+    ops=tuple(ops), operands=(*positions.values(), *program.operands)
+  )
+
+  def on_one_device(*args: jax.Array) -> list[jax.Array]:
+    shares = {axis: Axis(len(x), axis.name) for axis, x in zip(lanes, args)}
+    return pipeline.run(whole.renamed(shares), args)
+
+  def labels(buffer: Buffer) -> tuple[str | None, ...]:
+    return tuple(a.name if a in positions else None for a in buffer.dims)  # type: ignore[union-attr]
+
+  args = [jnp.arange(axis.size, dtype=expression.I32) for axis in lanes]
+  args += [values[buffer.array] for buffer in program.operands]
+  return partitioning.partitioned(
+    ctx,
+    on_one_device,
+    list(map(labels, whole.operands)),
+    list(map(labels, whole.results)),
+    [[axis.name for axis in summed.get(b.array, ())] for b in whole.results],
+  )(*compat.match_varying_axes(*args))
+
+
+def _run(
+  ctx: mlir.LoweringRuleContext, program: Program, values: dict[Array, Any]
+) -> None:
+  """Adds the program's results to `values`, which has its operands."""
+  lanes = [axis for axis in _lanes(program) if axis.size < 2**31]
+  first, passed, rest = lanes_lib.cut(program, lanes)
+  inner = [op.result.array for op in passed]
+  given = [_buffer(array, Home.RESULT) for array in inner]
+  taken = [_buffer(array, Home.OPERAND) for array in inner]
+  first += [copy(b.array, array) for b, array in zip(given, inner)]
+  part = _restricted(program, first, results=given)
+  if lanes:
+    summed = {b.array: op.reduced for b, op in zip(given, passed)}
+    results = _on_shares(ctx, part, lanes, summed, values)
+  else:
+    args = compat.match_varying_axes(*(values[b.array] for b in part.operands))
+    results = pipeline.run(part, args)
+  values.update(zip((b.array for b in part.results), results))
+  if rest:
+    values.update(
+      (new.array, values[old.array]) for old, new in zip(given, taken)
+    )
+    rest = [*(copy(array, b.array) for b, array in zip(taken, inner)), *rest]
+    _run(ctx, _restricted(program, rest, operands=taken), values)
+
+
+def run(
+  ctx: mlir.LoweringRuleContext, program: Program, *operands: jax.Array
+) -> list[jax.Array]:
+  """Returns the program's results, on the devices that `ctx` compiles for."""
+  values = {b.array: x for b, x in zip(program.operands, operands)}
+  if program.ops and len(compat.lowering_manual_groups(ctx)[0]) > 1:
+    _run(ctx, program, values)
+  elif program.ops:
+    used = _restricted(program, program.ops)
+    args = compat.match_varying_axes(*(values[b.array] for b in used.operands))
+    values.update(
+      zip((b.array for b in used.results), pipeline.run(used, args))
+    )
+  return [
+    values[b.array] if b.array.nbytes else jnp.zeros(b.shape, b.dtype)
+    for b in program.results
+  ]

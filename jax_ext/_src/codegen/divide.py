@@ -1,0 +1,212 @@
+"""Cuts a program's lanes into blocks, and so divides it into stages of tasks."""
+
+from collections.abc import Collection, Iterable, Mapping
+import dataclasses
+import math
+
+from . import lanes as lanes_lib
+from . import vectorise
+from .program import Array
+from .program import Axis
+from .program import copy
+from .program import Home
+from .program import Op
+from .program import Order
+from .program import Program
+from .program import Reduction
+from .target import Target
+
+# Waking a thread takes about as long as this many vector instructions.
+_MIN_TASK_COST = 150_000
+# Memory delivers about this many bytes in the time of one instruction.
+_BYTES_PER_INSTRUCTION = 4
+# What a task keeps from one step to the next should stay in L1.
+_RESIDENT_BYTES = 24 << 10
+# Shorter runs than this of a streamed array defeat the prefetcher.
+_MIN_RUN = 512
+# Partial results may always take this much memory.
+_PARTIAL_BYTES = 1 << 20
+# A block of vectors is a multiple of this, which every vector width divides.
+GRAIN = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+  """Operations that tasks run side by side, each on one block of the lanes.
+
+  Attributes:
+    lanes: Outermost first.
+    blocks: The size of a block, for each axis that is cut.
+    numbers: For each such axis, the one that counts its blocks. A task stands
+      at one position along it.
+  """
+
+  program: Program
+  lanes: tuple[Axis, ...]
+  blocks: Mapping[Axis, int]
+  numbers: Mapping[Axis, Axis]
+
+  @property
+  def tasks(self) -> int:
+    return math.prod(axis.size for axis in self.numbers.values())
+
+  def __str__(self) -> str:
+    lanes = " ".join(f"{axis}<{axis.size}" for axis in self.lanes) or "none"
+    head = f"stage of {self.tasks} tasks; lanes {lanes}; blocks {self.blocks}"
+    return f"{head}\n{self.program}"
+
+
+def _ceil(a: int, b: int) -> int:
+  return -(-a // b)
+
+
+def _outside(program: Program) -> list[Array]:
+  arrays = (access.array for op in program.ops for access in op.accesses)
+  return [a for a in dict.fromkeys(arrays) if a.home is not Home.TASK]
+
+
+def partial_bytes_allowed(program: Program) -> int:
+  """Returns how much memory the sums across lanes may take between stages."""
+  return max(_PARTIAL_BYTES, sum(a.nbytes for a in _outside(program)) // 2)
+
+
+def _work(ops: Iterable[Op]) -> float:
+  return sum(
+    vectorise.instructions(op) * math.prod(axis.size for axis in op.axes)
+    for op in ops
+  )
+
+
+class _Blocks:
+  """Chooses the blocks of one stage."""
+
+  def __init__(
+    self, program: Program, lanes: list[Axis], target: Target
+  ) -> None:
+    self._program = program
+    self._vectors = vectorise.vectorise(program, {}, target)
+    self.sizes: dict[Axis, int] = {}
+    if not program.states():
+      lanes = [program.time, *lanes]
+    # Every task repeats the work that lacks the lane that it is a block of.
+    total = _work(program.ops)
+    self._lanes = [
+      axis
+      for axis in lanes
+      if _work(op for op in program.ops if axis in op.axes) > 0.6 * total
+    ]
+    # A sum across lanes at every step needs a buffer for every step.
+    summed = {
+      axis
+      for op in program.ops
+      if program.time in op.result.array.axes
+      for axis in op.reduced
+    }
+    self._lanes.sort(key=summed.__contains__)
+    self._contiguous = {a.axes[-1] for a in _outside(program) if a.axes}
+
+  def _grain(self, axis: Axis) -> int:
+    if axis is self._program.time:
+      return 4 * GRAIN
+    vector = axis is self._vectors.preferred or axis in self._contiguous
+    return GRAIN if vector else 1
+
+  def _count(self, axis: Axis, sizes: Mapping[Axis, int]) -> int:
+    return _ceil(axis.size, sizes.get(axis, axis.size))
+
+  def _try(self, axis: Axis, count: int) -> bool:
+    """Cuts a lane into about `count` blocks, if partial results allow."""
+    grain = self._grain(axis)
+    size = _ceil(_ceil(axis.size, count), grain) * grain
+    if size >= self.sizes.get(axis, axis.size):
+      return False
+    sizes = {**self.sizes, axis: size}
+    partial = sum(
+      op.result.array.nbytes
+      * math.prod(self._count(a, sizes) for a in op.reduced)
+      for op in lanes_lib.cut(self._program, sizes).passed
+    )
+    if partial > partial_bytes_allowed(self._program):
+      return False
+    self.sizes = sizes
+    return True
+
+  def spread(self, cores: int) -> None:
+    """Makes a task for each core that the work is worth."""
+    traffic = sum(array.nbytes for array in _outside(self._program))
+    cost = self._vectors.cost + traffic / _BYTES_PER_INSTRUCTION
+    wanted = min(cores, int(cost // _MIN_TASK_COST))
+    for axis in self._lanes:
+      units = _ceil(axis.size, self._grain(axis))
+      # A few units that do not share out evenly become a task each.
+      even = units >= 4 * wanted or (wanted and units % wanted == 0)
+      if wanted > 1 and self._try(axis, wanted if even else units):
+        count = self._count(axis, self.sizes)
+        enough = even or count >= 4 * wanted
+        wanted = 1 if enough else wanted // math.gcd(wanted, count)
+
+  def _resident_bytes(self) -> int:
+    program = self._program
+
+    def share(array: Array) -> int:
+      axes = (a for a in array.axes if a is not program.time)
+      return array.dtype.itemsize * math.prod(
+        self.sizes.get(a, a.size) for a in axes
+      )
+
+    totals = [
+      op.result.array for op in program.ops if program.time in op.reduced
+    ]
+    kept = sum(map(share, [*program.states(), *totals]))
+    return max(kept, *(share(op.result.array) for op in program.ops))
+
+  def fit_cache(self) -> None:
+    for axis in self._lanes:
+      least = _MIN_RUN if axis in self._contiguous else self._grain(axis)
+      while axis is not self._program.time and (
+        (before := self._resident_bytes()) > _RESIDENT_BYTES
+        and self.sizes.get(axis, axis.size) >= 2 * least
+      ):
+        old = self.sizes
+        if not self._try(axis, 2 * self._count(axis, old)):
+          break
+        if self._resident_bytes() > 0.8 * before:
+          self.sizes = old
+          break
+
+
+def divide(
+  program: Program, target: Target, cores: int, whole: Collection[Axis] = ()
+) -> list[Stage]:
+  """Returns the stages, to be run in order. They never cut `whole`."""
+  lanes = lanes_lib.find(program)
+  chooser = _Blocks(program, [a for a in lanes if a not in whole], target)
+  chooser.spread(cores)
+  chooser.fit_cache()
+  blocks = chooser.sizes
+  numbers = {
+    axis: Axis(_ceil(axis.size, size), f"{axis}_block")
+    for axis, size in blocks.items()
+  }
+  first, passed, rest = lanes_lib.cut(program, blocks)
+  combining = []
+  for op in passed:
+    result = op.result.array
+    parts = [numbers[axis] for axis in op.reduced if axis in numbers]
+    shared = Array(
+      result.dtype, (*parts, *result.axes), Home.SHARED, f"{result}_parts"
+    )
+    first.append(copy(shared, result, result.axes))
+    if parts:
+      detail = Reduction(op.detail.combine, Order.ANY)
+      axes = (*result.axes, *parts)
+      combining.append(Op("reduce", axes, op.result, (shared.whole(),), detail))
+    else:
+      combining.append(copy(result, shared))
+  stages = [
+    Stage(program.replace(ops=tuple(first)), tuple(lanes), blocks, numbers)
+  ]
+  if rest:
+    later = program.replace(ops=(*combining, *rest))
+    stages += divide(later, target, cores, (*whole, *numbers.values()))
+  return stages

@@ -1,0 +1,102 @@
+"""Walks a jaxpr, adding each equation to a program."""
+
+from collections.abc import Sequence
+import math
+from typing import Any
+
+from jax.extend import core
+
+from .. import compat
+from . import elements
+from . import reduction_rules
+from . import rules
+from .elements import Refusal
+from .jaxprs import Obstacle
+from .tensors import Recorder
+
+_RULES = rules.RULES | reduction_rules.RULES
+_HINTS = {
+  "while": "has no fixed length",
+  "sort": "sorts",
+  "top_k": "sorts",
+}
+
+# Stands for zero in a sum whose first term is added elsewhere.
+ABSENT: Any = object()
+
+
+class Evaluator:
+  """Evaluates the jaxprs that `jaxprs.flattened` gives, on tensors."""
+
+  def __init__(self, recorder: Recorder, platform: str, max_ops: int) -> None:
+    self._recorder, self._platform, self._max_ops = recorder, platform, max_ops
+
+  def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
+    """Returns a jaxpr's results."""
+    jaxpr, _ = compat.open_jaxpr(closed)
+    env = dict(zip(jaxpr.invars, args, strict=True))
+
+    def read(atom: Any) -> Any:
+      if isinstance(atom, core.Literal):
+        return rules.full(self._recorder, atom.val, atom.aval)
+      return env[atom]
+
+    for eqn in jaxpr.eqns:
+      try:
+        results = self._equation(eqn, list(map(read, eqn.invars)))
+        if len(self._recorder.ops) > self._max_ops:
+          raise Refusal(
+            f"takes the step past the limit of {self._max_ops} operations"
+          )
+      except Refusal as refusal:
+        raise Obstacle.at(eqn, str(refusal)) from None
+      env.update(zip(eqn.outvars, results))
+    return list(map(read, jaxpr.outvars))
+
+  def _equation(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+    name = eqn.primitive.name
+    if name == "cond":
+      return self._cond(eqn, args)
+    if eqn.effects:
+      raise Refusal("has side effects, or talks to other devices")
+    if name in rules.IDENTITIES:
+      return args
+    if name == "platform_index":
+      branch = self._branch(eqn.params["platforms"])
+      return [rules.full(self._recorder, branch, eqn.outvars[0].aval)]
+    if name not in _RULES:
+      raise Refusal(_HINTS.get(name, "is not among the supported operations"))
+    if any(x is ABSENT for x in args):
+      return [x for x in args if x is not ABSENT]
+    return self._apply(eqn, args)
+
+  def _apply(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+    avals = [var.aval for var in eqn.outvars]
+    for var in (*eqn.invars, *eqn.outvars):
+      elements.computed_as(var.aval.dtype)
+    if not any(math.prod(aval.shape) for aval in avals):
+      return [rules.full(self._recorder, 0, aval) for aval in avals]
+    results = _RULES[eqn.primitive.name](self._recorder, eqn, *args)
+    return [
+      # A rule may leave out the shape of an operand that it did not need.
+      elements.each_part(
+        lambda p, s=aval.shape: p.broadcast(s, range(len(p.shape))), x
+      )
+      for x, aval in zip(
+        results if eqn.primitive.multiple_results else [results], avals
+      )
+    ]
+
+  def _branch(self, platforms: Sequence[Sequence[str] | None]) -> int:
+    for i, names in enumerate(platforms):
+      if names is None or self._platform in names:
+        return i
+    raise Refusal(f"has no branch for {self._platform}")
+
+  def _cond(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+    branches = eqn.params["branches"]
+    if platforms := eqn.params.get("branches_platforms"):
+      branches = [branches[self._branch(platforms)]]
+    # No operation can fail, so it is safe to run branches that are not taken.
+    cases = [self.run(branch, args[1:]) for branch in branches]
+    return [rules.choose(args[0], results) for results in zip(*cases)]

@@ -1,0 +1,207 @@
+"""Edits and questions on jaxprs, without tracing them again."""
+
+from collections.abc import Callable, Iterable, Sequence
+import functools
+from typing import Any
+
+import jax
+from jax.extend import core
+import numpy as np
+
+from .. import compat
+
+# The primitives that just call their jaxpr, once derivatives have been taken.
+CALLS = frozenset(
+  """jit closed_call core_call eval_jaxpr custom_jvp_call custom_vjp_call remat2
+  checkpoint composite fused""".split()
+)
+
+
+class Obstacle(Exception):
+  """Says which operation cannot be compiled, where, and why."""
+
+  @classmethod
+  def at(cls, eqn: core.JaxprEqn, why: str) -> "Obstacle":
+    return cls(f"{eqn.primitive.name} at {compat.user_line(eqn)} {why}")
+
+
+def variables(atoms: Iterable[Any]) -> list[core.Var]:
+  return [x for x in atoms if isinstance(x, core.Var)]
+
+
+def _callee(eqn: core.JaxprEqn) -> Any:
+  """Returns the jaxpr that an equation stands for, or None."""
+  if eqn.primitive.name in CALLS:
+    return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+  if eqn.primitive.name == "call_hi_primitive":
+    expand = functools.partial(compat.expand_high_level, eqn)
+    return jax.make_jaxpr(expand)(*(x.aval for x in eqn.invars))
+  return None
+
+
+def _plain_jit(eqn: core.JaxprEqn) -> Any:
+  if eqn.primitive.name != "jit" or eqn.params["jaxpr"].consts:
+    return None
+  # A sharding that the user gave to the jit must stay with it.
+  shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+  if any(isinstance(x, jax.sharding.Sharding) for x in shardings):
+    return None
+  return eqn.params["jaxpr"]
+
+
+class _Inliner:
+  """Copies equations into one list, with new variables."""
+
+  def __init__(
+    self, callee: Callable[[core.JaxprEqn], Any], limit: float, hoist: bool
+  ) -> None:
+    self._callee, self._hoist = callee, hoist
+    self._limit = self._left = limit
+    # By the constant's identity, which holding it keeps unique.
+    self.constants: dict[int, tuple[core.Var, Any]] = {}
+
+  def _constant(self, value: Any, aval: Any) -> core.Var:
+    return self.constants.setdefault(id(value), (core.Var(aval), value))[0]
+
+  def run(
+    self,
+    closed: Any,
+    args: Sequence[Any],
+    eqns: list[core.JaxprEqn],
+    site: core.JaxprEqn | None,
+  ) -> list[Any]:
+    """Returns a jaxpr's results. `site`, if given, stands for all its lines."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    env = dict(zip(jaxpr.invars, args, strict=True))
+    for var, value in zip(jaxpr.constvars, consts):
+      env[var] = self._constant(value, var.aval)
+
+    def read(atom: Any) -> Any:
+      if not isinstance(atom, core.Literal):
+        return env[atom]
+      if self._hoist and (isinstance(atom.val, jax.Array) or atom.aval.shape):
+        return self._constant(atom.val, atom.aval)
+      return atom
+
+    for eqn in jaxpr.eqns:
+      source = (site or eqn).source_info
+      own = eqn.replace(invars=list(map(read, eqn.invars)), source_info=source)
+      env.update(zip(eqn.outvars, self._equation(own, eqns)))
+    return list(map(read, jaxpr.outvars))
+
+  def _call(
+    self, inner: Any, args: Sequence[Any], eqns: Any, eqn: core.JaxprEqn
+  ) -> list[Any]:
+    file = compat.open_jaxpr(inner)[0].debug_info.func_filename
+    # A library's jaxpr is cached with the lines of its first caller.
+    return self.run(
+      inner, args, eqns, None if compat.is_user_file(file) else eqn
+    )
+
+  def _equation(
+    self, eqn: core.JaxprEqn, eqns: list[core.JaxprEqn]
+  ) -> list[Any]:
+    if (inner := self._callee(eqn)) is not None:
+      return self._call(inner, eqn.invars, eqns, eqn)
+    self._left -= 1
+    if self._left < 0:
+      why = f"takes the step past the limit of {self._limit} equations"
+      raise Obstacle.at(eqn, why)
+    if self._hoist and eqn.primitive.name == "cond":
+      eqn = self._cond(eqn)
+    eqns.append(eqn.replace(outvars=[core.Var(x.aval) for x in eqn.outvars]))
+    return eqns[-1].outvars
+
+  def _closed(self, inner: Any, eqn: core.JaxprEqn) -> tuple[Any, ...]:
+    args = [core.Var(aval) for aval in inner.in_avals]
+    eqns: list[core.JaxprEqn] = []
+    return args, eqns, self._call(inner, args, eqns, eqn)
+
+  def _cond(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
+    """Flattens the branches, and passes their constants in."""
+    outer, self.constants = self.constants, {}
+    old = eqn.params["branches"]
+    parts = [self._closed(branch, eqn) for branch in old]
+    inner, self.constants = list(self.constants.values()), outer
+    branches = tuple(
+      compat.rebuilt(branch.jaxpr, [*args, *(var for var, _ in inner)], *rest)
+      for branch, (args, *rest) in zip(old, parts)
+    )
+    passed = [self._constant(value, var.aval) for var, value in inner]
+    params = {**eqn.params, "branches": branches}
+    return eqn.replace(invars=[*eqn.invars, *passed], params=params)
+
+
+def _inlined(closed: Any, inliner: _Inliner) -> tuple[Any, list[Any]]:
+  args = [core.Var(aval) for aval in closed.in_avals]
+  eqns: list[core.JaxprEqn] = []
+  results = inliner.run(closed, args, eqns, None)
+  constants = inliner.constants.values()
+  args = [*(var for var, _ in constants), *args]
+  jaxpr = compat.rebuilt(closed.jaxpr, args, eqns, results)
+  return jaxpr, [value for _, value in constants]
+
+
+def flattened(closed: Any, limit: float) -> tuple[Any, list[Any]]:
+  """Returns a jaxpr with no calls and no arrays in it, and those arrays.
+
+  They become its first arguments. Custom derivatives are lost.
+
+  Raises:
+    Obstacle: It would have more than `limit` equations.
+  """
+  return _inlined(closed, _Inliner(_callee, limit, hoist=True))
+
+
+def without_jits(closed: Any, limit: float) -> tuple[Any, list[Any]]:
+  """The same, but inlines only the calls that mean nothing to JAX."""
+  return _inlined(closed, _Inliner(_plain_jit, limit, hoist=False))
+
+
+def dependent(closed: Any, operands: Sequence[bool]) -> set[core.Var]:
+  """Returns the variables that may depend on the flagged operands."""
+  jaxpr = closed.jaxpr
+  found = {
+    var for var, flag in zip(jaxpr.invars, operands, strict=True) if flag
+  }
+  for eqn in jaxpr.eqns:
+    if not found.isdisjoint(variables(eqn.invars)):
+      found.update(eqn.outvars)
+  return found
+
+
+def dependent_results(closed: Any, operands: Sequence[bool]) -> list[bool]:
+  found = dependent(closed, operands)
+  return [isinstance(x, core.Var) and x in found for x in closed.jaxpr.outvars]
+
+
+def as_key(value: Any) -> Any:
+  """Returns `value` if it is hashable, or else what equals nothing."""
+  try:
+    hash(value)
+  except TypeError:
+    return object()
+  return value
+
+
+def structure(closed: Any) -> tuple[Any, ...]:
+  """Returns a value that is equal for flattened jaxprs that compute alike."""
+  jaxpr = closed.jaxpr
+  numbers = {var: n for n, var in enumerate(jaxpr.invars)}
+
+  def atom(x: Any) -> Any:
+    if isinstance(x, core.Literal):
+      return x.aval, np.asarray(x.val).tobytes()
+    return numbers[x]
+
+  parts: list[Any] = [tuple(closed.in_avals)]
+  for eqn in jaxpr.eqns:
+    params = dict(eqn.params)
+    if eqn.primitive.name == "cond":
+      params["branches"] = tuple(map(structure, params["branches"]))
+    operands = tuple(map(atom, eqn.invars))
+    parts.append(
+      (eqn.primitive, operands, *map(as_key, params.items()), eqn.ctx)
+    )
+    numbers.update((var, (len(parts), n)) for n, var in enumerate(eqn.outvars))
+  return (*parts, tuple(map(atom, jaxpr.outvars)))

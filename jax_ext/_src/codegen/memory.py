@@ -1,0 +1,167 @@
+"""Emits loads and stores of vectors, at any stride."""
+
+from collections.abc import Sequence
+import dataclasses
+
+import numpy as np
+
+from . import llvm_ir
+from .expression import BOOL
+from .llvm_ir import Function
+from .llvm_ir import Vector
+
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+  """The address of an element. Memory holds each bool as a byte."""
+
+  function: Function
+  dtype: np.dtype
+  name: str
+
+  @property
+  def _stored(self) -> np.dtype:
+    return _BYTE if self.dtype == BOOL else self.dtype
+
+  def __add__(self, elements: int | str) -> "Pointer":
+    if elements == 0:
+      return self
+    element = llvm_ir.element_type(self._stored)
+    text = f"getelementptr inbounds {element}, ptr {self.name}, i64 {elements}"
+    return Pointer(self.function, self.dtype, self.function.compute(text))
+
+  def load_bits(self, width: int) -> Vector:
+    dtype = self._stored
+    llvm_type = llvm_ir.vector_type(llvm_ir.element_type(dtype), width)
+    text = f"load {llvm_type}, ptr {self.name}, align {dtype.itemsize}"
+    return self.function.vector(dtype, width, text)
+
+  def store_bits(self, x: Vector) -> None:
+    self.function.emit(f"store {x}, ptr {self.name}, align {x.dtype.itemsize}")
+
+  def load(self, width: int, stride: int) -> Vector:
+    f = self.function
+    if width == 1 or stride == 0:
+      x = splat(self.load_bits(1), width)
+    elif stride == 1:
+      x = self.load_bits(width)
+    elif stride == -1:
+      x = f.shuffle(range(width)[::-1], (self + (1 - width)).load_bits(width))
+    else:
+      x = Vector(f, self._stored, width, "poison")
+      for i in range(width):
+        element = (self + i * stride).load_bits(1)
+        x = f.vector(x.dtype, width, f"insertelement {x}, {element}, i32 {i}")
+    return x.ne(0) if self.dtype == BOOL else x  # type: ignore[return-value]
+
+  def store(self, x: Vector, stride: int) -> None:
+    f = self.function
+    if self.dtype == BOOL:
+      x = f.record("cast", [x], _BYTE)  # type: ignore[assignment]
+    if x.width == 1 or stride == 1:
+      self.store_bits(x)
+    else:
+      for i in range(x.width):
+        (self + i * stride).store_bits(f.shuffle([i], x))
+
+
+def splat(x: Vector, width: int) -> Vector:
+  # Recipes have shortcuts for constants, which must not depend on the width.
+  if x.number is not None:
+    return x.builder.full(x.number, x.dtype, width)
+  return x if x.width == width else x.builder.shuffle([0] * width, x)
+
+
+def _power_of_two(size: int) -> int:
+  return 1 << (size - 1).bit_length()
+
+
+def _resized(x: Vector, width: int) -> Vector:
+  """Returns the first elements of `x`. Those past its end repeat the last."""
+  if x.width == width:
+    return x
+  return x.builder.shuffle([min(i, x.width - 1) for i in range(width)], x)
+
+
+def _joined(pieces: Sequence[Vector]) -> Vector:
+  while len(pieces) > 1:
+    picks = range(2 * pieces[0].width)
+    pairs = zip(pieces[::2], pieces[1::2])
+    pieces = [a.builder.shuffle(picks, a, b) for a, b in pairs]
+  return pieces[0]
+
+
+def _read_rows(
+  source: Pointer, stride: int, rows: int, columns: int
+) -> list[Vector]:
+  """Returns the rows, padded to powers of two, in vectors of the longer side."""
+  f, tall, wide = source.function, _power_of_two(rows), _power_of_two(columns)
+  size = max(tall, wide)
+  if stride == columns < size:
+    block = source.load_bits(rows * columns)
+    picks = [
+      min(r, rows - 1) * columns + min(c, columns - 1)
+      for r in range(tall)
+      for c in range(wide)
+    ]
+    return [
+      f.shuffle(picks[i : i + size], block) for i in range(0, len(picks), size)
+    ]
+  loaded = [
+    _resized((source + r * stride).load_bits(columns), wide)
+    for r in range(rows)
+  ]
+  loaded += loaded[-1:] * (tall - rows)
+  count = size // wide
+  return [_joined(loaded[i : i + count]) for i in range(0, tall, count)]
+
+
+def _write_rows(
+  to: Pointer, stride: int, rows: int, columns: int, vectors: Sequence[Vector]
+) -> None:
+  """Undoes `_read_rows`."""
+  f, wide, size = to.function, _power_of_two(columns), vectors[0].width
+  together = size // wide if stride == columns else 1
+  for first in range(0, rows, together):
+    picks = [
+      r * wide % size + c
+      for r in range(first, min(rows, first + together))
+      for c in range(columns)
+    ]
+    piece = f.shuffle(picks, vectors[first * wide // size])
+    (to + first * stride).store_bits(piece)
+
+
+def transpose(
+  to: Pointer,
+  to_stride: int,
+  source: Pointer,
+  source_stride: int,
+  rows: int,
+  columns: int,
+) -> None:
+  """Copies a block whose rows are contiguous to one whose columns are.
+
+  Taking a list's even elements and then its odd ones rotates the bits of their
+  positions by one, and interleaving its halves rotates them back. A few such
+  rounds exchange the row's bits with the column's.
+  """
+  f = to.function
+  vectors = _read_rows(source, source_stride, rows, columns)
+  size, half = vectors[0].width, len(vectors) // 2
+  for _ in range(len(vectors).bit_length() - 1):
+    if columns <= rows:
+      vectors = [
+        f.shuffle(range(parity, 2 * size, 2), a, b)
+        for parity in (0, 1)
+        for a, b in zip(vectors[::2], vectors[1::2])
+      ]
+    else:
+      vectors = [
+        f.shuffle([start + i // 2 + i % 2 * size for i in range(size)], a, b)
+        for a, b in zip(vectors[:half], vectors[half:])
+        for start in (0, size // 2)
+      ]
+  _write_rows(to, to_stride, columns, rows, vectors)

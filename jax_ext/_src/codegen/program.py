@@ -1,0 +1,306 @@
+"""The form that the passes share: a flat list of operations on arrays."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+import dataclasses
+import enum
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+@dataclasses.dataclass(eq=False)
+class Axis:
+  """A range of integers that operations run over and arrays extend along."""
+
+  size: int
+  name: str = ""
+
+  def __repr__(self) -> str:
+    return self.name or f"a{id(self) % 9973}"
+
+
+class Index(NamedTuple):
+  """`offset` plus the sum of `factor * key` over the terms.
+
+  In a program the keys are axes. While it is being built, they may also be the
+  numbers of a tensor's dimensions.
+  """
+
+  terms: tuple[tuple[Any, int], ...] = ()
+  offset: int = 0
+
+  @classmethod
+  def of(cls, key: Any, factor: int = 1, offset: int = 0) -> "Index":
+    return cls(((key, factor),), offset)
+
+  def substituted(self, values: Mapping[Any, "Index"]) -> "Index":
+    factors: dict[Any, int] = {}
+    offset = self.offset
+    for key, factor in self.terms:
+      value = values.get(key)
+      if value is None:
+        value = Index.of(key)
+      offset += factor * value.offset
+      for inner, scale in value.terms:
+        factors[inner] = factors.get(inner, 0) + factor * scale
+    return Index(tuple(item for item in factors.items() if item[1]), offset)
+
+  @property
+  def plain(self) -> Any:
+    """The key, if the index is that alone, or else None."""
+    if self.offset or len(self.terms) != 1 or self.terms[0][1] != 1:
+      return None
+    return self.terms[0][0]
+
+  def __repr__(self) -> str:
+    parts = [f"{key}" if n == 1 else f"{n}*{key}" for key, n in self.terms]
+    return "+".join(parts + [str(self.offset)] * bool(self.offset or not parts))
+
+
+class Home(enum.Enum):
+  """Who can see an array."""
+
+  TASK = "v"
+  SHARED = "shared"  # All tasks of all stages.
+  OPERAND = "in"
+  RESULT = "out"
+
+
+@dataclasses.dataclass(eq=False)
+class Array:
+  """Elements of one dtype. Outside a task they lie in row-major order."""
+
+  dtype: np.dtype
+  axes: tuple[Axis, ...]
+  home: Home = Home.TASK
+  name: str = ""
+
+  @property
+  def nbytes(self) -> int:
+    return self.dtype.itemsize * math.prod(axis.size for axis in self.axes)
+
+  def whole(self) -> "Access":
+    return Access(self, tuple(map(Index.of, self.axes)))
+
+  def __repr__(self) -> str:
+    return self.name or f"{self.home.value}{id(self) % 99991}"
+
+
+class Access(NamedTuple):
+  """An element of an array, for each point of an operation's axes."""
+
+  array: Array
+  index: tuple[Index, ...]
+
+  def substituted(self, values: Mapping[Any, Index]) -> "Access":
+    return Access(self.array, tuple(i.substituted(values) for i in self.index))
+
+  def keys(self) -> Iterator[Any]:
+    return (key for index in self.index for key, _ in index.terms)
+
+  def follows(self, axis: Axis) -> bool:
+    """Whether the array has `axis`, and is indexed by just that along it."""
+    axes = self.array.axes
+    return axis in axes and self.index[axes.index(axis)].plain is axis
+
+  def __repr__(self) -> str:
+    return f"{self.array}{list(self.index)}"
+
+
+class Order(enum.Enum):
+  """In which order a reduction takes its terms."""
+
+  SEQUENCE = "in sequence"
+  # Term i goes to accumulator i % TREE_WIDTH; those then combine by halves.
+  TREE = "as a tree"
+  ANY = "in any order"
+
+
+TREE_WIDTH = 16
+
+
+class Reduction(NamedTuple):
+  """The detail of "reduce" and "cumulate". Two operands are multiplied."""
+
+  combine: str
+  order: Order
+
+  def __repr__(self) -> str:
+    return f"{self.combine} {self.order.value}"
+
+
+def identity(combine: str, dtype: np.dtype) -> Any:
+  """Returns the result of a reduction of no terms."""
+  if combine in ("add", "or", "xor"):
+    return 0
+  if combine == "mul":
+    return 1
+  if dtype.kind == "f":
+    return np.inf if combine == "min" else -np.inf
+  if dtype.kind == "b":
+    return combine != "max"
+  info = np.iinfo(dtype)
+  return {"min": info.max, "max": info.min, "and": ~dtype.type(0)}[combine]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+  """`result = name(*operands)`, at each point of `axes`.
+
+  Besides the elementwise operations there are "constant", "iota", "copy",
+  "reduce" over the axes that the result lacks, and "cumulate" along the last
+  axis.
+  """
+
+  name: str
+  axes: tuple[Axis, ...]
+  result: Access
+  operands: tuple[Access, ...] = ()
+  detail: Any = None
+
+  @property
+  def accesses(self) -> tuple[Access, ...]:
+    return (self.result, *self.operands)
+
+  @property
+  def reduced(self) -> tuple[Axis, ...]:
+    if self.name != "reduce":
+      return ()
+    kept = set(self.result.keys())
+    return tuple(axis for axis in self.axes if axis not in kept)
+
+  def replace(self, **changes: Any) -> "Op":
+    return dataclasses.replace(self, **changes)
+
+  def __repr__(self) -> str:
+    detail = "" if self.detail is None else f"({self.detail})"
+    operands = ", ".join(map(str, self.operands))
+    return f"{self.result} = {self.name}{detail} {operands}".rstrip()
+
+
+def copy(to: Array, source: Array, axes: Sequence[Axis] | None = None) -> Op:
+  """Returns the operation that copies one array to another."""
+  axes = to.axes if axes is None else tuple(axes)
+  return Op("copy", axes, to.whole(), (source.whole(),))
+
+
+class Buffer(NamedTuple):
+  """An operand or a result, as XLA sees it.
+
+  Attributes:
+    array: Its elements. A complex number's parts make a last axis, and narrow
+      floats are their bits.
+    dims: The axis of each of XLA's dimensions, or None for one of size 1.
+  """
+
+  array: Array
+  dims: tuple[Axis | None, ...]
+  dtype: Any
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return tuple(axis.size if axis else 1 for axis in self.dims)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+  """Operations in an order in which they can run.
+
+  Those that have the axis `time` run once for each step, all together. A state
+  is an array without that axis which they write, for the next step to read.
+  """
+
+  ops: tuple[Op, ...]
+  operands: tuple[Buffer, ...]
+  results: tuple[Buffer, ...]
+  time: Axis
+  reverse: bool = False
+
+  def replace(self, **changes: Any) -> "Program":
+    return dataclasses.replace(self, **changes)
+
+  def writes_state(self, op: Op) -> bool:
+    timed = self.time in op.axes and self.time not in op.result.array.axes
+    return timed and op.name == "copy"
+
+  def states(self) -> list[Array]:
+    return [op.result.array for op in self.ops if self.writes_state(op)]
+
+  def axes(self) -> list[Axis]:
+    return list(dict.fromkeys(axis for op in self.ops for axis in op.axes))
+
+  def renamed(self, axes: Mapping[Axis, Axis]) -> "Program":
+    """Returns a copy in which axes are replaced."""
+    values = {old: Index.of(new) for old, new in axes.items()}
+    arrays: dict[Array, Array] = {}
+
+    def each(old: Iterable[Any]) -> tuple[Any, ...]:
+      return tuple(axes.get(axis, axis) for axis in old)
+
+    def array(old: Array) -> Array:
+      if old not in arrays:
+        arrays[old] = dataclasses.replace(old, axes=each(old.axes))
+      return arrays[old]
+
+    def access(old: Access) -> Access:
+      return Access(array(old.array), old.substituted(values).index)
+
+    def buffers(old: Iterable[Buffer]) -> tuple[Buffer, ...]:
+      return tuple(Buffer(array(b.array), each(b.dims), b.dtype) for b in old)
+
+    ops = tuple(
+      op.replace(
+        axes=each(op.axes),
+        result=access(op.result),
+        operands=tuple(map(access, op.operands)),
+      )
+      for op in self.ops
+    )
+    return Program(
+      ops,
+      buffers(self.operands),
+      buffers(self.results),
+      axes.get(self.time, self.time),
+      self.reverse,
+    )
+
+  def __str__(self) -> str:
+    return "\n".join(map(describe, self.ops))
+
+
+def describe(op: Op) -> str:
+  """Returns a line of a printed program."""
+  ranges = " ".join(f"{axis}<{axis.size}" for axis in op.axes)
+  return f"{op!r:60} {op.result.array.dtype}{' for ' * bool(ranges)}{ranges}"
+
+
+def upstream(
+  ops: Sequence[Op], arrays: Iterable[Array], given: Iterable[Array] = ()
+) -> list[Op]:
+  """Returns the operations that `arrays` need, if `given` are at hand."""
+  writers: dict[Array, list[Op]] = {}
+  for op in ops:
+    writers.setdefault(op.result.array, []).append(op)
+  for array in given:
+    writers.pop(array, None)
+  needed, pending = set(), list(arrays)
+  while pending:
+    for op in writers.pop(pending.pop(), ()):
+      needed.add(op)
+      pending += [operand.array for operand in op.operands]
+  return [op for op in ops if op in needed]
+
+
+def downstream(ops: Sequence[Op], arrays: Iterable[Array]) -> list[Op]:
+  """Returns the operations that depend on `arrays`, in this or a later step."""
+  readers: dict[Array, list[Op]] = {}
+  for op in ops:
+    for operand in op.operands:
+      readers.setdefault(operand.array, []).append(op)
+  reached, pending = set(), list(arrays)
+  while pending:
+    for op in readers.pop(pending.pop(), ()):
+      reached.add(op)
+      pending.append(op.result.array)
+  return [op for op in ops if op in reached]

@@ -1,0 +1,183 @@
+"""The primitives that combine elements: reductions, scans and products."""
+
+from collections.abc import Sequence
+import functools
+import math
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from . import complex_numbers
+from . import elements
+from . import expression
+from . import shape_rules
+from .complex_numbers import Complex
+from .elements import each_part
+from .elements import Refusal
+from .program import Index
+from .rules import Rule
+from .tensors import in_order
+from .tensors import Part
+from .tensors import Recorder
+from .tensors import Tensor
+
+_FOR_BOOL = {"add": "or", "mul": "and", "max": "or", "min": "and"}
+
+
+def _combiner(name: str, x: Any) -> str:
+  return _FOR_BOOL.get(name, name) if x.dtype == expression.BOOL else name
+
+
+def _check_unordered(eqn: core.JaxprEqn) -> None:
+  if (order := eqn.params.get("reduction_order")) is not None:
+    raise Refusal(f"asks for reduction_order={order}")
+
+
+def _section(x: Any, dim: int, start: int, size: int) -> Any:
+  def one(part: Tensor) -> Tensor:
+    index = in_order(len(part.shape))
+    index[dim] = Index.of(dim, 1, start)
+    return part.viewed((*part.shape[:dim], size, *part.shape[dim + 1 :]), index)
+
+  return each_part(one, x)
+
+
+def _running(name: str, x: Any, dim: int) -> Any:
+  """Cumulates complex numbers by doubling, as a program's arrays are real."""
+  shape, reach = x.re.shape, 1
+  while reach < shape[dim]:
+    count = shape[dim] - reach
+    later = complex_numbers.RULES[name](
+      _section(x, dim, 0, count), _section(x, dim, reach, count)
+    )
+    place = in_order(len(shape))
+    place[dim] = Index.of(dim, 1, reach)
+    x = Complex(
+      *(
+        old.builder.assemble(
+          shape, [Part(old, in_order(len(shape))), Part(new, place)]
+        )
+        for old, new in zip(x, later)
+      )
+    )
+    reach *= 2
+  return x
+
+
+def _reduce(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
+  _check_unordered(eqn)
+  dims, result = eqn.params["axes"], eqn.outvars[0].aval
+  if isinstance(x, Complex) and name != "add":
+    if not math.prod(x.re.shape):
+      one = recorder.full(1, x.re.dtype, result.shape)
+      return Complex(one, one - one)
+    for dim in dims:
+      x = _section(_running(name, x, dim), dim, x.re.shape[dim] - 1, 1)
+    return each_part(
+      functools.partial(shape_rules.reshape, shape=result.shape), x
+    )
+
+  def one_part(part: Tensor) -> Tensor:
+    factors = part.factors if part.may_contract and name == "add" else [part]
+    return recorder.reduce(_combiner(name, part), factors, dims)
+
+  return elements.rounded(each_part(one_part, x), result.dtype)
+
+
+def _position(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
+  """Returns where the first NaN is, or else the first maximum or minimum."""
+  if isinstance(x, Complex):
+    raise Refusal("works on complex numbers")
+  (dim,) = eqn.params["axes"]
+  others = [d for d in range(len(x.shape)) if d != dim]
+  best = recorder.reduce(_combiner(name, x), [x], [dim])
+  wins = x.eq(best.broadcast(x.shape, others))
+  if x.dtype.kind == "f":
+    wins |= x.ne(x)
+  places: Any = expression.select(
+    wins, recorder.iota(x.shape, dim), x.shape[dim] - 1
+  )
+  first = recorder.reduce("min", [places], [dim])
+  return first.convert(eqn.outvars[0].aval.dtype)
+
+
+def _cumulate(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
+  dim = eqn.params["axis"]
+  flipped = [dim] if eqn.params["reverse"] else []
+  flip = functools.partial(shape_rules.rev, dimensions=flipped)
+  x = each_part(flip, x)
+  if isinstance(x, Complex) and name != "add":
+    if name not in complex_numbers.RULES:
+      raise Refusal("works on complex numbers")
+    x = _running(name, x, dim)
+  else:
+    x = each_part(lambda p: recorder.cumulate(_combiner(name, p), p, dim), x)
+  return elements.rounded(each_part(flip, x), eqn.outvars[0].aval.dtype)
+
+
+def _dot(recorder: Recorder, eqn: core.JaxprEqn, *operands: Any) -> Any:
+  _check_unordered(eqn)
+  precision, result = eqn.params["precision"], eqn.outvars[0].aval
+  if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+    raise Refusal(f"asks for the algorithm {precision}")
+  contracted, batch = eqn.params["dimension_numbers"]
+  avals = [var.aval for var in eqn.invars]
+  shape = (*result.shape, *(avals[0].shape[dim] for dim in contracted[0]))
+  summed = range(result.ndim, len(shape))
+  factors, has_free, start = [], [], len(batch[0])
+  for x, aval, inner, outer in zip(operands, avals, contracted, batch):
+    free = [d for d in range(aval.ndim) if d not in (*inner, *outer)]
+    places = dict(zip(outer, range(len(outer)))) | dict(zip(inner, summed))
+    places |= dict(zip(free, range(start, start + len(free))))
+    dims = [places[dim] for dim in range(aval.ndim)]
+    x = elements.converted(x, aval.dtype, result.dtype)
+    spread = functools.partial(Tensor.broadcast, shape=shape, dims=dims)
+    factors.append(each_part(spread, x))
+    has_free.append(bool(free))
+    start += len(free)
+
+  def product(a: Tensor, b: Tensor) -> Any:
+    if a.dtype == expression.BOOL:
+      both: Sequence[Any] = [a & b]
+      return recorder.reduce("or", both, summed)
+    # A fixed operand can be laid out for free, and a matrix product has rows to
+    # run along. Anything else may have to take the sum itself as its vector.
+    in_sequence = all(has_free) or not (a.timed and b.timed)
+    return recorder.reduce("add", [a, b], summed, in_sequence=in_sequence)
+
+  a, b = factors
+  if not isinstance(a, Complex):
+    return elements.rounded(product(a, b), result.dtype)
+  return Complex(
+    product(a.re, b.re) - product(a.im, b.im),
+    product(a.re, b.im) + product(a.im, b.re),
+  )
+
+
+def _family(rule: Rule, **combiners: str) -> dict[str, Rule]:
+  return {k: functools.partial(rule, name) for k, name in combiners.items()}
+
+
+RULES: dict[str, Rule] = {
+  **_family(
+    _reduce,
+    reduce_sum="add",
+    reduce_prod="mul",
+    reduce_max="max",
+    reduce_min="min",
+    reduce_and="and",
+    reduce_or="or",
+    reduce_xor="xor",
+  ),
+  **_family(_position, argmax="max", argmin="min"),
+  **_family(
+    _cumulate,
+    cumsum="add",
+    cumprod="mul",
+    cummax="max",
+    cummin="min",
+    cumlogsumexp="logaddexp",
+  ),
+  "dot_general": _dot,
+}

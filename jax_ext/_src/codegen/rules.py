@@ -1,0 +1,219 @@
+"""What each JAX primitive adds to a program."""
+
+from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+from typing import Any
+
+from jax.extend import core
+import numpy as np
+
+from . import complex_numbers
+from . import elements
+from . import expression
+from . import shape_rules
+from .complex_numbers import Complex
+from .elements import each_part
+from .elements import Refusal
+from .elementwise.recipes import RECIPES
+from .tensors import Recorder
+from .tensors import Tensor
+
+# `rule(recorder, eqn, *operands)` returns the result, or a list of them.
+Rule = Callable[..., Any]
+
+# These only inform JAX's transformations, or XLA.
+IDENTITIES = frozenset(
+  """copy stop_gradient name optimization_barrier sharding_constraint reshard
+  layout_constraint pvary stage mesh_cast""".split()
+)
+_CORE = "add sub mul and or xor eq ne lt le gt ge".split()
+_NOT_PRIMITIVES = (
+  "convert copysign decode encode hypot logaddexp muladd narrow".split()
+)
+_FOR_BOOL = {"add": "or", "sub": "xor", "mul": "and", "max": "or", "min": "and"}
+_DETAILS: dict[str, Callable[..., Any]] = {
+  "integer_pow": lambda y, **_: int(y),
+  "round": lambda rounding_method, **_: int(rounding_method),
+  "reduce_precision": lambda exponent_bits, mantissa_bits, **_: (
+    exponent_bits,
+    mantissa_bits,
+  ),
+}
+# Their results are among their operands' values, or have just another sign.
+_EXACT = frozenset("neg abs sign max min floor ceil".split())
+
+
+def _result(eqn: core.JaxprEqn) -> Any:
+  return eqn.outvars[0].aval
+
+
+def full(recorder: Recorder, number: Any, aval: Any) -> Any:
+  """Returns a constant of JAX's type `aval`."""
+  held = elements.computed_as(aval.dtype)
+  value = np.asarray(number).astype(aval.dtype)
+  if elements.is_complex(aval.dtype):
+    parts = value.real, value.imag
+    return Complex(*(recorder.full(x, held, aval.shape) for x in parts))
+  return recorder.full(value, held, aval.shape)
+
+
+def _apply(name: str, *args: Any, detail: Any = None) -> Any:
+  """Applies an elementwise operation to real or complex operands."""
+  if name == "complex" or any(isinstance(x, Complex) for x in args):
+    if name not in complex_numbers.RULES:
+      raise Refusal("works on complex numbers")
+    extra = () if detail is None else (detail,)
+    return complex_numbers.RULES[name](*args, *extra)
+  if args[0].dtype == expression.BOOL:
+    name = _FOR_BOOL.get(name, name)
+  return expression.apply(name, *args, detail=detail)
+
+
+def _elementwise(name: str, _: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
+  dtype, source = _result(eqn).dtype, eqn.invars[0].aval.dtype
+  if name == "mul" or (name == "pow" and elements.is_complex(dtype)):
+    # A product may be wider than its factors, and an exponent an integer.
+    args = tuple(
+      elements.converted(x, var.aval.dtype, dtype)
+      for x, var in zip(args, eqn.invars)
+    )
+  if name in ("nextafter", "fma") and elements.is_narrow(source):
+    return _NARROW[name](source, *args)
+  detail = _DETAILS[name](**eqn.params) if name in _DETAILS else None
+  result = _apply(name, *args, detail=detail)
+  return result if name in _EXACT else elements.rounded(result, dtype)
+
+
+def _narrow_nextafter(dtype: Any, x: Any, towards: Any) -> Any:
+  bits = elements.encoded(x, dtype)
+  stepped = expression.select((x < towards).eq(x > 0), bits + 1, bits - 1)
+  least = elements.decoded(bits.constant(1), dtype)
+  from_zero = expression.select(towards > 0, least, -least)
+  moved = expression.select(
+    x.eq(0), from_zero, elements.decoded(stepped, dtype)
+  )
+  moved = expression.select(x.eq(towards), towards, moved)
+  return expression.select(x.ne(x) | towards.ne(towards), x + towards, moved)
+
+
+def _narrow_fma(dtype: Any, *args: Any) -> Any:
+  wide = _apply("fma", *(x.convert(expression.F64) for x in args))
+  return elements.converted(wide, expression.F64, dtype)
+
+
+_NARROW: dict[str, Rule] = {"nextafter": _narrow_nextafter, "fma": _narrow_fma}
+
+
+def _marked(x: Any) -> bool:
+  return isinstance(x, Tensor) and x.may_contract
+
+
+def _sum(
+  name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any, y: Any
+) -> Any:
+  if _marked(x):
+    return _apply("muladd", *x.factors, y if name == "add" else -y)
+  if _marked(y):
+    a, b = y.factors
+    return _apply("muladd", a if name == "add" else -a, b, x)
+  return _elementwise(name, recorder, eqn, x, y)
+
+
+def _may_contract(_: Recorder, eqn: core.JaxprEqn, x: Tensor) -> Tensor:
+  return dataclasses.replace(x, may_contract=bool(x.factors))
+
+
+def _multiply_add(
+  _: Recorder, eqn: core.JaxprEqn, a: Any, b: Any, c: Any
+) -> Any:
+  total = _apply("add", _apply("mul", a, b), c)
+  return elements.rounded(total, _result(eqn).dtype)
+
+
+def _polynomial(
+  recorder: Recorder, eqn: core.JaxprEqn, x: Any, *terms: Any
+) -> Any:
+  total = terms[-1]
+  for term in reversed(terms[:-1]):
+    total = _multiply_add(recorder, eqn, total, x, term)
+  return total
+
+
+def _clamp(_: Recorder, eqn: core.JaxprEqn, low: Any, x: Any, high: Any) -> Any:
+  return _apply("min", _apply("max", x, low), high)
+
+
+def choose(which: Any, cases: Sequence[Any]) -> Any:
+  """Returns `cases[which]`, or the last if `which` is past them."""
+  if which.dtype == expression.BOOL:
+    return each_part(expression.select, which, cases[-1], cases[0])
+  chosen = cases[-1]
+  for i in reversed(range(len(cases) - 1)):
+    chosen = each_part(expression.select, which.eq(i), cases[i], chosen)
+  return chosen
+
+
+def _convert(_: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
+  return elements.converted(x, eqn.invars[0].aval.dtype, _result(eqn).dtype)
+
+
+def _bitcast(_: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
+  source, result = eqn.invars[0].aval.dtype, _result(eqn)
+  if source == result.dtype:
+    return x
+  old, new = (np.dtype(f"uint{8 * d.itemsize}") for d in (source, result.dtype))
+  bits = elements.encoded(x, source).bitcast(old)
+  if new.itemsize < old.itemsize:
+    shifts = range(0, 8 * old.itemsize, 8 * new.itemsize)
+    pieces = [(bits >> shift).convert(new) for shift in shifts]
+    bits = shape_rules.stack(*pieces, shape=result.shape, axis=len(x.shape))
+  elif new.itemsize > old.itemsize:
+    pieces = shape_rules.RULES["unstack"](
+      bits.convert(new), shape=result.shape, axis=result.ndim
+    )
+    shifted = [p << 8 * old.itemsize * i for i, p in enumerate(pieces)]
+    bits = functools.reduce(lambda a, b: a | b, shifted)
+  return elements.decoded(bits, result.dtype)
+
+
+def _empty(recorder: Recorder, eqn: core.JaxprEqn) -> Any:
+  return full(recorder, 0, _result(eqn))
+
+
+def _iota(recorder: Recorder, eqn: core.JaxprEqn) -> Any:
+  result = _result(eqn)
+  x = recorder.iota(result.shape, eqn.params["dimension"])
+  return elements.converted(x, x.dtype, result.dtype)
+
+
+def _moved(rule: Rule, _: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
+  params = {**eqn.params, "shape": _result(eqn).shape}
+  return each_part(functools.partial(rule, **params), *args)
+
+
+def _rules() -> dict[str, Rule]:
+  names = [*_CORE, *RECIPES, *complex_numbers.RULES]
+  names = [name for name in names if name not in _NOT_PRIMITIVES]
+  rules: dict[str, Rule] = {
+    **{name: functools.partial(_elementwise, name) for name in names},
+    **{k: functools.partial(_moved, v) for k, v in shape_rules.RULES.items()},
+  }
+  return rules | {
+    "add": functools.partial(_sum, "add"),
+    "add_any": functools.partial(_sum, "add"),
+    "sub": functools.partial(_sum, "sub"),
+    "bitcast_convert_type": _bitcast,
+    "clamp": _clamp,
+    "convert_element_type": _convert,
+    "empty": _empty,
+    "empty2": _empty,
+    "fmuladd": _multiply_add,
+    "iota": _iota,
+    "may_contract": _may_contract,
+    "polynomial": _polynomial,
+    "select_n": lambda _, eqn, which, *cases: choose(which, cases),
+  }
+
+
+RULES = _rules()

@@ -1,0 +1,235 @@
+"""Turns a vectorised stage into a nest of loops."""
+
+from collections.abc import Sequence
+import math
+
+from . import expression
+from . import fusion
+from . import vectorise
+from .divide import GRAIN
+from .divide import Stage
+from .nest import Chunks
+from .nest import For
+from .nest import Nest
+from .nest import Node
+from .program import Access
+from .program import Array
+from .program import Axis
+from .program import Home
+from .program import identity
+from .program import Index
+from .program import Op
+from .program import Order
+from .program import TREE_WIDTH
+from .sections import MIN_CHUNK
+from .sections import Section
+from .target import Target
+
+# Adding this many equal float32 terms in sequence errs by about 2e-5.
+_MAX_FLOAT32_TERMS = 2048
+# The arrays that pass between the sections of a chunk should stay in L1.
+_CHUNK_BYTES = 32 << 10
+_MAX_CHUNK = 1024
+# Loops are unrolled up to this many instructions, and this many times.
+_UNROLLED_COST = 400
+_MAX_UNROLLED_TRIPS = 16
+# Past this many instructions in all, LLVM takes seconds, so less is unrolled.
+_TASK_COST = 8000
+
+
+class _Scheduler:
+  """Builds one nest."""
+
+  def __init__(
+    self, stage: Stage, vectors: vectorise.Vectors, target: Target
+  ) -> None:
+    self._stage, self._vectors = stage, vectors
+    self._time = stage.program.time
+    self._width = vectorise.register_width(stage.program, target)
+    self._axes = dict(vectors.axes)
+    self.minor = dict(vectors.minor)
+    self.slots: set[Axis] = set()
+    self._rank = {a: n for n, a in enumerate((self._time, *stage.lanes))}
+    self.chunk = stage.blocks.get(self._time, self._time.size)
+    self.chunk = self._chunk()
+
+  def _extent(self, axis: Axis) -> int:
+    if axis is self._time:
+      return self.chunk
+    return self._stage.blocks.get(axis, axis.size)
+
+  def _vector_width(self, axis: Axis) -> int:
+    if axis in self.slots:
+      return axis.size
+    extent = self._extent(axis)
+    if (
+      extent <= self._width or extent == axis.size or extent % self._width == 0
+    ):
+      return min(extent, self._width)
+    return 1  # A block that was not cut with vectors in mind.
+
+  def _terms(self, op: Op) -> int:
+    """Returns how many terms each of an operation's accumulators takes."""
+    return math.prod(
+      -(-self._extent(a) // self._vector_width(a))
+      if a in self._axes[op]
+      else self._extent(a)
+      for a in op.reduced
+    )
+
+  def _chunk(self) -> int:
+    time, sections = self._time, self._vectors.sections
+    if time.size <= MIN_CHUNK:
+      return time.size
+    written = {op.result.array: at for op, at in sections.items()}
+    passed = {
+      array: None
+      for op, at in sections.items()
+      for array, _ in op.operands
+      if time in array.axes
+      and array.home is Home.TASK
+      and (
+        written[array] is not at
+        or (at is not Section.RECURRENCE and time not in self._axes[op])
+      )
+    }
+    step_bytes = sum(
+      a.dtype.itemsize * math.prod(map(self._extent, a.axes)) // self.chunk
+      for a in passed
+    )
+    limits = [_CHUNK_BYTES // step_bytes] if step_bytes else []
+    for op in sections:
+      if time in op.reduced:
+        limits.append(_MAX_FLOAT32_TERMS * self.chunk // self._terms(op))
+    if not limits:
+      return self.chunk
+    least = GRAIN if any(time in axes for axes in self._axes.values()) else 1
+    chunk = max(least, min(_MAX_CHUNK, *limits))
+    return min(self.chunk, 1 << (chunk.bit_length() - 1))
+
+  def _key(self, op: Op, done: frozenset[Axis]) -> fusion.Key:
+    """Returns an operation's next loop: time, then lanes, then the others."""
+    left = [axis for axis in op.axes if axis not in done]
+    if not left:
+      return None
+    axis = min(left, key=lambda a: self._rank.get(a, len(self._rank)))
+    return axis, self._vector_width(axis) if axis in self._axes[op] else 1
+
+  def _accumulator(self, op: Op) -> tuple[Array, Access]:
+    """Returns where a reduction gathers its terms, and where each one goes."""
+    result = op.result.array
+    kept = result.axes
+    if op.name == "cumulate":
+      kept = tuple(axis for axis in op.axes if axis is not op.axes[-1])
+    order, dtype = op.detail.order, result.dtype
+    if dtype == expression.F32 and op.detail.combine == "add":
+      length = math.prod(axis.size for axis in op.reduced or op.axes[-1:])
+      # A fixed order must not depend on the vectors or on the blocks.
+      terms = self._terms(op) if order is Order.ANY else length // 2
+      dtype = expression.F64 if terms > _MAX_FLOAT32_TERMS else dtype
+    across = [axis for axis in self._axes[op] if axis in op.reduced]
+    if order is Order.TREE:
+      across, count = list(op.reduced), TREE_WIDTH
+    elif across:
+      count = 1 << (self._vector_width(across[0]) - 1).bit_length()
+    slots = [Axis(count, "slot") for _ in across]
+    self.slots.update(slots)
+    array = Array(dtype, (*kept, *slots), name=f"{result}_sum")
+    for axis in self._axes[op]:
+      self.minor[array] = slots[0] if axis in across else axis
+    return array, Access(array, tuple(map(Index.of, (*kept, *across))))
+
+  def _expand(self, op: Op) -> tuple[Op, list[Op], list[Op]]:
+    """Returns a reduction's work before, inside and after its first loop."""
+    array, place = self._accumulator(op)
+    start = identity(op.detail.combine, array.dtype)
+    if op.detail == ("add", Order.TREE):
+      start = -0.0  # Adding to this costs nothing. "fold" adds the real zero.
+    clear = Op("constant", array.axes, array.whole(), (), start)
+    step = Op("accumulate", op.axes, place, op.operands, op.detail)
+    kept = tuple(axis for axis in array.axes if axis not in self.slots)
+    first = Access(
+      array,
+      tuple(Index() if a in self.slots else Index.of(a) for a in array.axes),
+    )
+    axes = op.axes if op.name == "cumulate" else kept
+    fold = Op("fold", axes, op.result, (first,), op.detail)
+    self._axes[step] = self._axes[op]
+    self._axes[clear] = (self.minor[array],) if array in self.minor else ()
+    self._axes[fold] = tuple(a for a in self._axes[op] if a in axes)
+    if op.name == "cumulate":
+      return clear, [step, fold], []
+    return clear, [step], [fold]
+
+  def _loop(
+    self, ops: Sequence[Op], axis: Axis, width: int, done: frozenset[Axis]
+  ) -> list[Node]:
+    before, inside, after = [], [], []
+    for op in ops:
+      if axis in op.reduced or (op.name == "cumulate" and axis is op.axes[-1]):
+        clear, steps, folds = self._expand(op)
+        before.append(clear)
+        inside += steps
+        after += folds
+      else:
+        inside.append(op)
+    loop = For(axis, width, self.nest(inside, done | {axis}))
+    return [*self.nest(before, done), loop, *self.nest(after, done)]
+
+  def nest(self, ops: Sequence[Op], done: frozenset[Axis]) -> list[Node]:
+    body: list[Node] = []
+    for key, members in fusion.group(ops, lambda op: self._key(op, done)):
+      body += members if key is None else self._loop(members, *key, done)
+    return body
+
+  def section(self, section: Section) -> list[Node]:
+    ops = [op for op, at in self._vectors.sections.items() if at is section]
+    if section is not Section.RECURRENCE or not ops:
+      return self.nest(ops, frozenset())
+    nodes = self._loop(ops, self._time, 1, frozenset())
+    for node in nodes:
+      if isinstance(node, For) and node.axis is self._time:
+        node.reverse = self._stage.program.reverse
+    return nodes
+
+
+def _unroll(nest: Nest, body: Sequence[Node], limit: float) -> float:
+  """Marks the small loops, and returns the number of instructions emitted."""
+  total = 0.0
+  for node in body:
+    if isinstance(node, Op):
+      total += vectorise.instructions(node)
+      continue
+    cost = _unroll(nest, node.body, limit)
+    if isinstance(node, For):
+      trips = nest.extent(node.axis) // node.width
+      small = trips <= _MAX_UNROLLED_TRIPS and trips * cost <= limit
+      small &= node.axis is not nest.stage.program.time
+      node.unrolled = nest.is_fixed(node.axis) and (trips == 1 or small)
+      cost *= (trips if node.unrolled else 1) + bool(
+        node.axis.size % node.width
+      )
+    total += cost
+  return total
+
+
+def schedule(stage: Stage, vectors: vectorise.Vectors, target: Target) -> Nest:
+  """Returns the loops of one task."""
+  scheduler = _Scheduler(stage, vectors, target)
+  prologue, before, recurrence, after, epilogue = map(
+    scheduler.section, Section
+  )
+  chunks = (
+    [Chunks(repeated)] if (repeated := before + recurrence + after) else []
+  )
+  nest = Nest(
+    stage,
+    [*prologue, *chunks, *epilogue],
+    scheduler.chunk,
+    scheduler.minor,
+    frozenset(scheduler.slots),
+  )
+  limit = _UNROLLED_COST
+  while _unroll(nest, nest.body, limit) > _TASK_COST and limit > 4:
+    limit //= 2
+  return nest

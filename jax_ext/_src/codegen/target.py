@@ -1,0 +1,27 @@
+"""The machines that code is generated for."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+  """An instruction set.
+
+  Attributes:
+    name: What the native library calls it.
+    llvm_cpu: What LLVM calls it.
+    vector_bytes: The size of a vector register.
+    has_fma: Whether it can multiply and add with one rounding.
+  """
+
+  name: str
+  llvm_cpu: str
+  vector_bytes: int
+  has_fma: bool
+
+
+SSE2 = Target("SSE2", "x86-64", 16, has_fma=False)
+AVX2 = Target("AVX2", "x86-64-v3", 32, has_fma=True)
+AVX512 = Target("AVX3", "x86-64-v4", 64, has_fma=True)
+
+CPUS = {target.name: target for target in (SSE2, AVX2, AVX512)}

@@ -1,0 +1,277 @@
+"""Builds a program from operations on views of its arrays."""
+
+from collections.abc import Sequence
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import expression
+from .program import Access
+from .program import Array
+from .program import Axis
+from .program import identity
+from .program import Index
+from .program import Op
+from .program import Order
+from .program import Reduction
+
+Shape = tuple[int, ...]
+
+# A sum of more terms than this is a tree, which can run as a vector.
+_MAX_TERMS_IN_SEQUENCE = 8
+
+
+def in_order(rank: int) -> list[Index]:
+  return [Index.of(dim) for dim in range(rank)]
+
+
+@dataclasses.dataclass(eq=False)
+class Tensor(expression.Value):
+  """A jaxpr's value: an array, indexed by dimension numbers and by time.
+
+  The index has no term for a dimension along which the value is constant.
+
+  Attributes:
+    factors: If the value is a product, what was multiplied.
+    may_contract: Whether a sum may take the factors in place of the product.
+  """
+
+  builder: "Recorder"
+  access: Access
+  shape: Shape
+  factors: tuple["Tensor", ...] = ()
+  may_contract: bool = False
+
+  @property
+  def dtype(self) -> np.dtype:  # type: ignore[override]
+    return self.access.array.dtype
+
+  @property
+  def timed(self) -> bool:
+    return self.builder.time in self.access.keys()
+
+  def viewed(self, shape: Sequence[int], index: Sequence[Index]) -> "Tensor":
+    """Returns the tensor whose element at `p` is this one's at `index(p)`."""
+    zeros = {dim: Index() for dim, size in enumerate(shape) if size == 1}
+    values = {dim: i.substituted(zeros) for dim, i in enumerate(index)}
+    return Tensor(
+      self.builder,
+      self.access.substituted(values),
+      tuple(shape),
+      tuple(factor.viewed(shape, index) for factor in self.factors),
+      self.may_contract,
+    )
+
+  def broadcast(self, shape: Sequence[int], dims: Sequence[int]) -> "Tensor":
+    """Returns the tensor of `shape` that has this one's along `dims`."""
+    return self.viewed(shape, list(map(Index.of, dims)))
+
+
+class Part(NamedTuple):
+  """A tensor, and where each of its elements goes in a larger one."""
+
+  tensor: Tensor
+  index: Sequence[Index]
+
+
+class Definition(NamedTuple):
+  """How an array was made, for rewrites that look upstream.
+
+  Attributes:
+    args: Tensors whose dimensions are the operation's axes, time aside, or the
+      parts of an array that was assembled.
+    reduced: The dimensions that are reduced.
+  """
+
+  name: str
+  args: Sequence[Any]
+  shape: Shape
+  reduced: tuple[int, ...] = ()
+  detail: Any = None
+
+
+class Recorder(expression.Builder):
+  """Collects operations, and gives equal ones a single result."""
+
+  def __init__(self, time: Axis) -> None:
+    self.time = time
+    self.ops: list[Op] = []
+    self.definitions: dict[Array, Definition] = {}
+    self._known: dict[Any, Array] = {}
+
+  def tensor(self, array: Array, shape: Shape, dims: Sequence[int]) -> Tensor:
+    """Views `array`, whose axes other than time lie along `dims`."""
+    rest = iter(dims)
+    keys = (axis if axis is self.time else next(rest) for axis in array.axes)
+    return Tensor(self, Access(array, tuple(map(Index.of, keys))), shape)
+
+  def full(self, number: Any, dtype: np.dtype, shape: Shape = ()) -> Tensor:
+    with np.errstate(all="ignore"):
+      value = np.asarray(number).astype(dtype)[()]
+    return self.compute("constant", dtype, [], shape, detail=value)
+
+  def constant(self, number: Any, dtype: np.dtype, like: Any) -> Tensor:
+    return self.full(number, dtype)
+
+  def record(self, op: str, args: list[Any], detail: Any) -> Tensor:
+    dtype = expression.result_dtype(op, args[-1].dtype, detail)
+    shape = np.broadcast_shapes(*(x.shape for x in args))
+    result = self.compute(op, dtype, args, shape, detail=detail)
+    if op == "mul":
+      result.factors = tuple(Tensor(self, x.access, shape) for x in args)
+    return result
+
+  def compute(
+    self,
+    name: str,
+    dtype: np.dtype,
+    args: Sequence[Tensor],
+    shape: Shape,
+    *,
+    detail: Any = None,
+    along: Sequence[int] = (),
+    reduced: Sequence[Any] = (),
+  ) -> Tensor:
+    """Adds an operation over the dimensions that its operands vary along.
+
+    Args:
+      name: What `Op` calls it.
+      dtype: The result's.
+      args: The operands.
+      shape: The operands' shape.
+      detail: What `Op` calls so.
+      along: Dimensions to run over in any case, after the others.
+      reduced: Dimensions, and perhaps time, that the result lacks.
+    """
+    keys = {key for x in args for key in x.access.keys()}.union(reduced)
+    timed = self.time in keys
+    dims = [*sorted(keys - {self.time, *along}), *along]
+    sizes = tuple(shape[dim] for dim in dims)
+    numbered = {dim: Index.of(n) for n, dim in enumerate(dims)}
+    accesses = tuple(x.access.substituted(numbered) for x in args)
+    gone = tuple(n for n, dim in enumerate(dims) if dim in reduced)
+    # Bytes tell 0.0 from -0.0, and make NaN equal to itself.
+    token = detail.tobytes() if name == "constant" else detail
+    key = name, dtype, token, sizes, gone, self.time in reduced, accesses
+    if key not in self._known:
+      axes = list(map(Axis, sizes))
+      kept = [axis for n, axis in enumerate(axes) if n not in gone]
+      clock = [self.time] * timed
+      array = Array(dtype, (*clock * (self.time not in reduced), *kept))
+      values = dict(enumerate(map(Index.of, axes)))
+      operands = tuple(x.substituted(values) for x in accesses)
+      self.ops.append(
+        Op(name, (*clock, *axes), array.whole(), operands, detail)
+      )
+      tensors = [Tensor(self, x, sizes) for x in accesses]
+      self.definitions[array] = Definition(name, tensors, sizes, gone, detail)
+      self._known[key] = array
+    left = [dim for dim in range(len(shape)) if dim not in reduced]
+    return self.tensor(
+      self._known[key],
+      tuple(shape[dim] for dim in left),
+      [left.index(dim) for dim in dims if dim not in reduced],
+    )
+
+  def iota(self, shape: Shape, dim: int) -> Tensor:
+    dtype = expression.I32 if shape[dim] < 2**31 else expression.I64
+    if shape[dim] == 1:
+      return self.full(0, dtype, shape)
+    # Each gets an array of its own, so that equal sizes do not tie two axes.
+    array = Array(dtype, (Axis(shape[dim]),))
+    self.ops.append(Op("iota", array.axes, array.whole()))
+    return self.tensor(array, shape, [dim])
+
+  def reduce(
+    self,
+    combine: str,
+    factors: Sequence[Tensor],
+    dims: Sequence[int],
+    *,
+    in_sequence: bool = False,
+  ) -> Tensor:
+    """Reduces a tensor, or the product of two, one dimension at a time."""
+    shape, dtype = factors[0].shape, factors[0].dtype
+    left = tuple(n for dim, n in enumerate(shape) if dim not in dims)
+    if not math.prod(shape):
+      return self.full(identity(combine, dtype), dtype, left)
+    long = [dim for dim in sorted(dims) if shape[dim] > 1]
+    if not long:
+      x: Any = factors[0] * factors[1] if factors[1:] else factors[0]
+      kept = [dim for dim in range(len(shape)) if dim not in dims]
+      index = [
+        Index.of(kept.index(d)) if d in kept else Index()
+        for d in range(len(shape))
+      ]
+      return Tensor(self, x.viewed(left, index).access, left)
+    # The last dimension makes the best vector, unless it is short.
+    first = long[-1]
+    if shape[first] <= _MAX_TERMS_IN_SEQUENCE:
+      first = max(long, key=shape.__getitem__)
+    if dtype.kind != "f" or combine in ("max", "min"):
+      order = Order.ANY
+    elif in_sequence or shape[first] <= _MAX_TERMS_IN_SEQUENCE:
+      order = Order.SEQUENCE
+    else:
+      order = Order.TREE
+    result = self.compute(
+      "reduce",
+      dtype,
+      factors,
+      shape,
+      detail=Reduction(combine, order),
+      reduced=[first],
+    )
+    rest = [dim - (dim > first) for dim in dims if dim != first]
+    return self.reduce(combine, [result], rest, in_sequence=in_sequence)
+
+  def cumulate(self, combine: str, x: Tensor, dim: int) -> Tensor:
+    if x.shape[dim] == 1:
+      return x
+    detail = Reduction(combine, Order.SEQUENCE)
+    return self.compute(
+      "cumulate", x.dtype, [x], x.shape, detail=detail, along=[dim]
+    )
+
+  def assemble(self, shape: Shape, parts: Sequence[Part]) -> Tensor:
+    """Returns the tensor that `parts` cover. Later ones overwrite earlier."""
+    parts = [part for part in parts if math.prod(part.tensor.shape)]
+
+    def varies(dim: int, part: Part) -> bool:
+      source = part.index[dim].plain
+      if source is None or part.tensor.shape[source] != shape[dim]:
+        return True
+      return source in part.tensor.access.keys()
+
+    dims = [
+      dim
+      for dim, size in enumerate(shape)
+      if size > 1 and any(varies(dim, part) for part in parts)
+    ]
+    clock = [self.time] * any(part.tensor.timed for part in parts)
+    axes = (*clock, *(Axis(shape[dim]) for dim in dims))
+    array = Array(parts[0].tensor.dtype, axes)
+    kept = [Part(x, [index[dim] for dim in dims]) for x, index in parts]
+    for x, index in kept:
+      self.write(Access(array, (*map(Index.of, clock), *index)), x)
+    sizes = tuple(shape[dim] for dim in dims)
+    self.definitions[array] = Definition("assemble", kept, sizes)
+    return self.tensor(array, shape, dims)
+
+  def write(self, to: Access, x: Tensor, *, timed: bool = False) -> None:
+    """Copies `x`, whose dimension numbers `to` is indexed by."""
+    keys = set(to.keys())
+    axes = {
+      dim: Axis(size)
+      for dim, size in enumerate(x.shape)
+      if size > 1 and dim in keys
+    }
+    values = {
+      dim: Index.of(axes[dim]) if dim in axes else Index()
+      for dim in range(len(x.shape))
+    }
+    clock = [self.time] * (timed or self.time in keys)
+    result, operand = to.substituted(values), x.access.substituted(values)
+    self.ops.append(Op("copy", (*clock, *axes.values()), result, (operand,)))

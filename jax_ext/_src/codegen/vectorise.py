@@ -1,0 +1,273 @@
+"""Picks the axis along which each operation runs as a vector.
+
+The choice is one preferred axis for the whole stage, found by trying a few.
+Operations that lack it follow their operands' layouts.
+"""
+
+import collections
+from collections.abc import Callable, Mapping
+import dataclasses
+import math
+
+from . import sections as sections_lib
+from .elementwise import recipes
+from .program import Access
+from .program import Array
+from .program import Axis
+from .program import copy
+from .program import describe
+from .program import Home
+from .program import Op
+from .program import Order
+from .program import Program
+from .sections import Section
+from .target import Target
+
+# Costs are in vector instructions.
+_TRANSPOSE_COST = 5.0  # Per vector, with its load and store.
+_FOLD_COST = 8.0  # To reduce one vector to a scalar.
+_CANDIDATES = 6
+
+
+def instructions(op: Op) -> float:
+  """Returns the cost of an operation on one vector."""
+  if op.name in ("constant", "iota", "copy"):
+    return 0.5
+  if op.name in ("reduce", "cumulate", "accumulate", "fold"):
+    return recipes.cost(op.detail.combine, op.result.array.dtype)
+  return recipes.cost(op.name, op.operands[-1].array.dtype)
+
+
+def register_width(program: Program, target: Target) -> int:
+  """Returns how many of the program's usual elements fill a register."""
+  weights: collections.Counter[int] = collections.Counter({4: 1})
+  for op in program.ops:
+    size = max(4, *(access.array.dtype.itemsize for access in op.accesses))
+    weights[size] += math.prod(axis.size for axis in op.axes)
+  return target.vector_bytes // weights.most_common(1)[0][0]
+
+
+@dataclasses.dataclass
+class Vectors:
+  """A stage's operations, with the transposing copies that they need.
+
+  Attributes:
+    sections: Each operation's section, in order.
+    axes: Each operation's vector axis, if any. A transposing copy has two.
+    minor: The axis along which an array of the task is contiguous.
+    cost: An estimate for the whole loop.
+  """
+
+  sections: dict[Op, Section] = dataclasses.field(default_factory=dict)
+  axes: dict[Op, tuple[Axis, ...]] = dataclasses.field(default_factory=dict)
+  minor: dict[Array, Axis] = dataclasses.field(default_factory=dict)
+  preferred: Axis | None = None
+  cost: float = 0.0
+
+  def minor_axis(self, array: Array) -> Axis | None:
+    if array.home is Home.TASK:
+      return self.minor.get(array)
+    return array.axes[-1] if array.axes else None
+
+  def __str__(self) -> str:
+    lines = []
+    for section in Section:
+      ops = [op for op, at in self.sections.items() if at is section]
+      lines += [f"{section.value}:"] * bool(ops)
+      lines += [f"  {describe(op)} along {list(self.axes[op])}" for op in ops]
+    return "\n".join(lines)
+
+
+def _walked(access: Access, axis: Axis) -> list[tuple[Axis, int]]:
+  """Returns the array's axes that `axis` moves along, and by how much."""
+  return [
+    (own, factor)
+    for own, index in zip(access.array.axes, access.index)
+    for key, factor in index.terms
+    if key is axis
+  ]
+
+
+def _unit_step(access: Access, axis: Axis) -> Axis | None:
+  """Returns the one axis of the array along which `axis` takes single steps."""
+  walked = _walked(access, axis)
+  return walked[0][0] if len(walked) == 1 and abs(walked[0][1]) == 1 else None
+
+
+class _Trial:
+  """Vectorises a stage with one preferred axis."""
+
+  def __init__(
+    self,
+    program: Program,
+    extent: Callable[[Axis], int],
+    width: int,
+    preferred: Axis | None,
+  ) -> None:
+    self._time, self._extent, self._width = program.time, extent, width
+    self.result = Vectors(preferred=preferred)
+    self._written_in: dict[Array, Section] = {}
+    self._transposed: dict[tuple[Array, Axis, Section], Array] = {}
+
+  def _count(self, axes: tuple[Axis, ...], vector: Axis | None = None) -> int:
+    """Returns the number of vectors that cover `axes`."""
+    return math.prod(
+      -(-self._extent(a) // self._width) if a is vector else self._extent(a)
+      for a in axes
+    )
+
+  def _options(self, op: Op, section: Section) -> list[Axis]:
+    serial = {self._time} if section is Section.RECURRENCE else set()
+    if op.name == "cumulate":
+      serial.add(op.axes[-1])
+    elif op.reduced and op.detail.order is Order.SEQUENCE:
+      serial.update(op.reduced)
+    return [a for a in op.axes if a not in serial and self._extent(a) > 1]
+
+  def _mismatched(self, access: Access, vector: Axis) -> Axis | None:
+    """Returns the axis that should be minor for this read, if it is not."""
+    wanted = _unit_step(access, vector)
+    minor = self.result.minor_axis(access.array)
+    return None if minor is None or minor is wanted else wanted
+
+  def _copy_section(
+    self, array: Array, minor: Axis, reader: Section
+  ) -> Section | None:
+    """Returns where to transpose an array, or None if nowhere is in time."""
+    if self._time not in array.axes:
+      written = self._written_in.get(array, Section.PROLOGUE)
+      return written if written is Section.PROLOGUE else reader
+    section = self._written_in.get(array, reader)
+    if section is not Section.RECURRENCE:
+      return section
+    if minor is self._time:
+      return Section.AFTER
+    if self.result.minor_axis(array) is not self._time:
+      return section
+    return None if array in self._written_in else Section.BEFORE
+
+  def _cost(self, op: Op, section: Section, vector: Axis | None) -> float:
+    count = self._count(op.axes, vector)
+    cost = count * instructions(op)
+    if vector is None:
+      return cost
+    if vector in op.reduced:
+      chunks = 256 if self._time in op.reduced else 1
+      cost += self._count(op.result.array.axes) * _FOLD_COST / chunks
+    for access in op.accesses:
+      if _walked(access, vector) and not _unit_step(access, vector):
+        cost += self._count(op.axes)  # One element at a time.
+    for access in op.operands:
+      array, minor = access.array, self._mismatched(access, vector)
+      if minor is None:
+        continue
+      if (array, minor, self._copy_section(array, minor, section)) not in (
+        self._transposed
+      ):
+        sides = minor, self.result.minor_axis(array)
+        cost += _TRANSPOSE_COST * min(self._count(array.axes, a) for a in sides)
+    return cost
+
+  def _choose(self, op: Op, section: Section) -> Axis | None:
+    options = self._options(op, section)
+    fixed = self.result.minor_axis(op.result.array)
+    for axis in options:
+      if fixed is not None and _unit_step(op.result, axis) is fixed:
+        return axis
+    if self.result.preferred in options:
+      return self.result.preferred
+    # Of equal costs the last axis wins, as it is the likeliest to be minor.
+    return min(
+      [*reversed(options), None], key=lambda a: self._cost(op, section, a)
+    )
+
+  def _record(self, op: Op, section: Section, axes: tuple[Axis, ...]) -> None:
+    self.result.sections[op], self.result.axes[op] = section, axes
+    self._written_in[op.result.array] = section
+
+  def _laid_out(self, access: Access, vector: Axis, reader: Section) -> Access:
+    """Returns the access, from a copy if that makes it contiguous."""
+    array, minor = access.array, self._mismatched(access, vector)
+    if minor is None:
+      return access
+    section = self._copy_section(array, minor, reader)
+    if section is None:
+      return access
+    key = array, minor, section
+    if key not in self._transposed:
+      twin = Array(array.dtype, array.axes, name=f"{array}_{minor}")
+      self._transposed[key], self.result.minor[twin] = twin, minor
+      old = self.result.minor_axis(array)
+      assert old is not None
+      self._record(copy(twin, array), section, (old, minor))
+    return Access(self._transposed[key], access.index)
+
+  def _transposes(self, op: Op, section: Section, vector: Axis) -> Axis | None:
+    """Returns the second vector axis, if a copy can do its own transposing."""
+    if op.name != "copy" or not self._mismatched(op.operands[0], vector):
+      return None
+    source = op.operands[0]
+    other = self.result.minor_axis(source.array)
+    contiguous = [(self.result.minor_axis(op.result.array), 1)]
+    if (
+      other in self._options(op, section)
+      and _walked(source, other) == [(other, 1)]
+      and _walked(op.result, vector) == contiguous
+    ):
+      return other
+    return None
+
+  def add(self, op: Op, section: Section) -> None:
+    vector = self._choose(op, section)
+    self.result.cost += self._cost(op, section, vector)
+    for access in op.operands:
+      crosses = self._written_in.get(access.array, section) is not section
+      if crosses and self._time in access.array.axes:
+        self.result.cost += self._count(access.array.axes, vector)
+    if vector is None:
+      return self._record(op, section, ())
+    for access in op.accesses:
+      if access.array.home is Home.TASK and (own := _unit_step(access, vector)):
+        self.result.minor.setdefault(access.array, own)
+    if other := self._transposes(op, section, vector):
+      return self._record(op, section, (other, vector))
+    operands = tuple(self._laid_out(x, vector, section) for x in op.operands)
+    self._record(op.replace(operands=operands), section, (vector,))
+
+
+def vectorise(
+  program: Program, blocks: Mapping[Axis, int], target: Target
+) -> Vectors:
+  """Returns the cheapest way found to run one task.
+
+  Args:
+    program: One stage's operations.
+    blocks: A task's share of each axis that is cut.
+    target: The instruction set.
+  """
+  width = register_width(program, target)
+
+  def extent(axis: Axis) -> int:
+    return blocks.get(axis, axis.size)
+
+  weights: collections.Counter[Axis] = collections.Counter()
+  for op in program.ops:
+    work = math.prod(map(extent, op.axes))
+    for axis in op.axes:
+      weights[axis] += work * min(extent(axis), width)
+  del weights[program.time]
+  axes = [axis for axis, _ in weights.most_common(_CANDIDATES)]
+
+  def trials(hoist: bool, candidates: list[Axis | None]) -> Vectors:
+    sections = sections_lib.assign(program, hoist=hoist)
+    results = []
+    for preferred in candidates:
+      trial = _Trial(program, extent, width, preferred)
+      for op, section in sections.items():
+        trial.add(op, section)
+      results.append(trial.result)
+    return min(results, key=lambda result: result.cost)
+
+  together = trials(False, [*axes, None])
+  apart = trials(True, [program.time, together.preferred])
+  return apart if apart.cost < 0.9 * together.cost else together

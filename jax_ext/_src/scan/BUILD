@@ -1,0 +1,9 @@
+py_library(
+    name = "scan",
+    srcs = glob(["*.py"]),
+    visibility = ["//jax_ext:__pkg__"],
+    deps = [
+        "//jax_ext/_src:explain",
+        "//jax_ext/_src/codegen",
+    ],
+)

@@ -1,0 +1,293 @@
+"""The differentiation rules of a loop. They keep zero tangents symbolic."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad
+
+from .. import compat
+from ..codegen import contraction
+from ..codegen import jaxprs
+from ..codegen.loop import CARRY
+from ..codegen.loop import Loop
+from ..lax_utils.stages import is_inexact
+from ..lax_utils.stages import pick
+from ..lax_utils.stages import place
+from . import derive
+from . import primitive
+from .derive import Flags
+from .derive import negated
+from .primitive import scan_p
+
+
+def _zeros(avals: Sequence[Any]) -> list[ad.Zero]:
+  return [ad.Zero(aval.to_tangent_aval()) for aval in avals]
+
+
+def _unsaved(ports: Sequence[Any]) -> tuple[Any, ...]:
+  return tuple(port._replace(saved=False) for port in ports)
+
+
+class _Joint(NamedTuple):
+  """A loop over values and then tangents, after some constants.
+
+  Attributes:
+    operands: Which of the first loop's operands have tangents.
+    results: Which of its results have them.
+  """
+
+  loop: Loop
+  consts: list[Any]
+  operands: Flags
+  results: Flags
+
+
+def _forward(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
+  _, dots, results = jax.jvp(function, primals, tangents, has_aux=True)
+  return results, dots
+
+
+def _linearized(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
+  _, linear, results = jax.linearize(function, *primals, has_aux=True)
+  return results, linear(*tangents)
+
+
+def _joint(loop: Loop, nonzero: Flags, method: Callable[..., Any]) -> _Joint:
+  avals, count = loop.step.in_avals, len(loop.results)
+  inexact = list(map(is_inexact, loop.step.out_avals))
+  attempts = []
+
+  def reached(active: Flags) -> list[bool]:
+    def step(*args: Any) -> list[Any]:
+      primals, tangents = args[: len(avals)], args[len(avals) :]
+
+      def function(*chosen: Any) -> Any:
+        results = core.jaxpr_as_fun(loop.step)(*place(chosen, active, primals))
+        return pick(results, inexact), results
+
+      results, dots = method(function, pick(primals, active), tangents)
+      return [*results, *dots]
+
+    dots = [aval.to_tangent_aval() for aval in pick(avals, active)]
+    joint, consts = derive.traced(
+      loop,
+      step,
+      [*avals, *dots],
+      loop.operands + pick(loop.operands, active),
+      loop.results + pick(loop.results, inexact),
+    )
+    attempts.append((joint, consts))
+    is_dot = [False] * (len(consts) + len(avals)) + [True] * len(dots)
+    found = jaxprs.dependent_results(joint.step, is_dot)
+    return place(found[count:], inexact, inexact)
+
+  given = [flag and is_inexact(aval) for flag, aval in zip(nonzero, avals)]
+  operands, results = derive.spread(loop, given, reached)
+  joint, consts = attempts[-1]
+  jaxpr, kept = joint.step.jaxpr, [True] * count + list(pick(results, inexact))
+  step = compat.rebuilt(
+    jaxpr, jaxpr.invars, jaxpr.eqns, pick(jaxpr.outvars, kept)
+  )
+  joint = joint.replace(step=step, results=pick(joint.results, kept))
+  return _Joint(joint, consts, operands, results)
+
+
+def _jvp(
+  primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Any], list[Any]]:
+  loop, options = primitive.loop_of(params)
+  nonzero = [not isinstance(t, ad.Zero) for t in tangents]
+  joint = _joint(loop, nonzero, _forward)
+  dots = map(ad.instantiate_zeros, pick(tangents, joint.operands))
+  out = primitive.bind(
+    joint.loop, options.derived("jvp"), [*joint.consts, *primals, *dots]
+  )
+  results = out[: len(loop.results)]
+  zeros = _zeros(list(map(jax.typeof, results)))
+  return results, place(out[len(results) :], joint.results, zeros)
+
+
+def _linearize(
+  nonzero: Flags, *primals: Any, **params: Any
+) -> tuple[list[Any], Flags, Sequence[Any], Callable[..., list[Any]]]:
+  loop, options = primitive.loop_of(params)
+  joint, count = _joint(loop, nonzero, _linearized), len(loop.results)
+  known = [*joint.consts, *primals]
+  now, later, reads = derive.split(
+    joint.loop,
+    [False] * len(known) + [True] * sum(joint.operands),
+    [False] * count + [True] * sum(joint.results),
+  )
+  out = primitive.bind(now, options, known)
+  zeros = _zeros(list(map(jax.typeof, out[:count])))
+  active, has_tangent, used = joint.operands, joint.results, reads[len(known) :]
+
+  def linear(residuals: Sequence[Any], *tangents: Any) -> list[Any]:
+    dots = map(ad.instantiate_zeros, pick(pick(tangents, active), used))
+    values = primitive.bind(later, options.derived("jvp"), [*residuals, *dots])
+    return place(values, has_tangent, zeros)
+
+  return out[:count], has_tangent, [*out[count:], *pick(known, reads)], linear
+
+
+def _partial_eval(
+  unknown: Flags, operands: Sequence[Any], bind_later: Any, /, **params: Any
+) -> list[Any]:
+  loop, options = primitive.loop_of(params)
+  if not any(unknown):
+    return primitive.bind(loop, options, operands)
+  loop, consts, unknown, results = derive.separated(loop, unknown)
+  operands = [*consts, *operands]
+  now, later, reads = derive.split(loop, unknown, results)
+  early = primitive.bind(now, options, pick(operands, negated(unknown)))
+  args = [*early[sum(negated(results)) :], *pick(operands, reads)]
+  late = (
+    bind_later(*args, **primitive.params_of(later, options))
+    if any(results)
+    else []
+  )
+  queues = iter(early), iter(late)
+  return [next(queues[flag]) for flag in results]
+
+
+def _known_part(
+  unknown: Flags, eqn: core.JaxprEqn
+) -> tuple[core.JaxprEqn | None, Flags]:
+  loop, options = primitive.loop_of(eqn.params)
+  if not any(unknown):
+    return eqn, [False] * len(eqn.outvars)
+  apart, consts, operands, results = derive.separated(loop, unknown)
+  if all(results):
+    return None, results
+  now, used, _ = derive.pruned(apart, negated(results))
+  # Equations cannot take new constants, so these go inside a call.
+  count = sum(used[: len(consts)])
+  if count:
+    values = pick(consts, used)
+    step = jax.jit(lambda *args: core.jaxpr_as_fun(now.step)(*values, *args))
+    inside = jax.make_jaxpr(step)(*now.step.in_avals[count:])
+    now = now.replace(step=inside, operands=now.operands[count:])
+  known = eqn.replace(
+    invars=list(pick(eqn.invars, used[len(consts) :])),
+    outvars=list(pick(eqn.outvars, negated(results))),
+    params=primitive.params_of(now, options),
+  )
+  return known, results
+
+
+def _transposed(
+  loop: Loop, linear: Flags, given: Flags
+) -> tuple[Loop, list[Any], Flags, Flags]:
+  """Returns the reversed loop, for one whose carries are all linear.
+
+  It takes some constants, the other operands and some results' cotangents, and
+  gives some operands' cotangents. Those constants and flags come with it.
+  """
+  avals, fixed = loop.step.in_avals, negated(linear)
+  attempts = []
+
+  def reached(outputs: Flags) -> list[bool]:
+    def step(*args: Any) -> Any:
+      others = place(args[: sum(fixed)], fixed, avals)
+
+      def function(*chosen: Any) -> Any:
+        return pick(
+          core.jaxpr_as_fun(loop.step)(*place(chosen, linear, others)), outputs
+        )
+
+      transpose = jax.linear_transpose(function, *pick(avals, linear))
+      return transpose(args[sum(fixed) :])
+
+    types = [aval.to_ct_aval() for aval in pick(loop.step.out_avals, outputs)]
+    back, consts = derive.traced(
+      loop,
+      step,
+      [*pick(avals, fixed), *types],
+      pick(loop.operands, fixed) + _unsaved(pick(loop.results, outputs)),
+      pick(loop.operands, linear),
+    )
+    attempts.append((back, consts))
+    is_cotangent = [False] * (len(consts) + sum(fixed)) + [True] * len(types)
+    return place(
+      jaxprs.dependent_results(back.step, is_cotangent), linear, linear
+    )
+
+  mirrored = loop.replace(operands=loop.results, results=loop.operands)
+  outputs, inputs = derive.spread(mirrored, given, reached)
+  back, consts = attempts[-1]
+  jaxpr, kept = back.step.jaxpr, pick(inputs, linear)
+  outvars = pick(jaxpr.outvars, kept)
+  cotangents = jaxpr.invars[len(consts) + sum(fixed) :]
+  # Whatever repeats the forward step keeps that step's marks.
+  eqns = contraction.marked(jaxpr.eqns, outvars, cotangents, only_chained=True)
+  back = back.replace(
+    step=compat.rebuilt(jaxpr, jaxpr.invars, eqns, outvars),
+    results=pick(back.results, kept),
+    reverse=not loop.reverse,
+  )
+  return back, consts, outputs, inputs
+
+
+def _transpose(
+  cotangents: Sequence[Any], *args: Any, **params: Any
+) -> list[Any]:
+  loop, options = primitive.loop_of(params)
+  wanted = list(map(ad.is_undefined_primal, args))
+  nothing = [None] * len(args)
+  linear, results = derive.spread(
+    loop, wanted, lambda flags: jaxprs.dependent_results(loop.step, flags)
+  )
+  if any(p == CARRY and not flag for p, flag in zip(loop.operands, linear)):
+    # A carry that is not linear, such as a counter, has to run forward first.
+    loop, consts, linear, results = derive.separated(loop, wanted)
+    operands = [*consts, *args]
+    now, later, reads = derive.split(loop, linear, results)
+    early = primitive.bind(now, options, pick(operands, negated(linear)))
+    saved = early[sum(negated(results)) :]
+    values = _transpose(
+      pick(cotangents, results),
+      *saved,
+      *pick(operands, reads),
+      **primitive.params_of(later, options),
+    )
+    return place(values[len(saved) :], reads, [None] * len(reads))[
+      len(consts) :
+    ]
+
+  given = [
+    r and not isinstance(ct, ad.Zero) for r, ct in zip(results, cotangents)
+  ]
+  if not any(given):
+    return nothing
+  back, consts, outputs, inputs = _transposed(loop, linear, given)
+  operands = [*consts, *pick(args, negated(linear))]
+  operands += map(ad.instantiate_zeros, pick(cotangents, outputs))
+  back, used, kept = derive.pruned(back, pick(wanted, inputs))
+  values = primitive.bind(
+    back, options.derived("transpose"), pick(operands, used)
+  )
+  found = place(place(values, kept, nothing), inputs, nothing)
+  return [value if flag else None for value, flag in zip(found, wanted)]
+
+
+def _dce(
+  used: Sequence[bool], eqn: core.JaxprEqn
+) -> tuple[list[bool], core.JaxprEqn | None]:
+  if not any(used):
+    return [False] * len(eqn.invars), None
+  loop, options = primitive.loop_of(eqn.params)
+  loop, operands, results = derive.pruned(loop, used)
+  return operands, eqn.replace(
+    invars=list(pick(eqn.invars, operands)),
+    outvars=list(pick(eqn.outvars, results)),
+    params=primitive.params_of(loop, options),
+  )
+
+
+ad.primitive_jvps[scan_p] = _jvp
+ad.primitive_transposes[scan_p] = _transpose
+compat.register_linearize_rule(scan_p, _linearize)
+compat.register_partial_eval_rules(scan_p, _partial_eval, _known_part)
+compat.register_dce_rule(scan_p, _dce)

@@ -1,0 +1,178 @@
+"""Makes loops from loops: what all the transformation rules share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from .. import compat
+from ..codegen import jaxprs
+from ..codegen.loop import CARRY
+from ..codegen.loop import Kind
+from ..codegen.loop import Loop
+from ..codegen.loop import Port
+from ..codegen.loop import STEPWISE
+from ..codegen.loop import WHOLE
+from ..lax_utils.stages import pick
+
+Flags = Sequence[bool]
+
+_SAVED = Port(Kind.STEPWISE, saved=True)
+
+
+def negated(flags: Flags) -> list[bool]:
+  return [not flag for flag in flags]
+
+
+def traced(
+  like: Loop,
+  step: Callable[..., Sequence[Any]],
+  avals: Sequence[Any],
+  operands: Sequence[Port],
+  results: Sequence[Port],
+) -> tuple[Loop, list[Any]]:
+  """Returns a loop over another step, and the constants that it takes first."""
+  closed = jax.make_jaxpr(lambda *args: list(step(*args)))(*avals)
+  jaxpr, consts = jaxprs.without_jits(closed, float("inf"))
+  ports = (WHOLE,) * len(consts) + tuple(operands)
+  return like.replace(
+    step=jaxpr, operands=ports, results=tuple(results)
+  ), consts
+
+
+def spread(
+  loop: Loop, operands: Flags, reached: Callable[[Flags], Flags]
+) -> tuple[list[bool], list[bool]]:
+  """Follows a property from operands to results, and around the carries.
+
+  Args:
+    loop: The loop.
+    operands: Which have the property at the first step.
+    reached: Says which results of one step have it, given which operands do.
+
+  Returns:
+    The flags of the operands and of the results, which agree on each carry.
+  """
+  operands = list(operands)
+  while True:
+    results, before = list(reached(tuple(operands))), list(operands)
+    for i, j in loop.carries():
+      operands[i] = results[j] = operands[i] or results[j]
+    if operands == before:
+      return operands, results
+
+
+def pruned(loop: Loop, wanted: Flags) -> tuple[Loop, list[bool], list[bool]]:
+  """Returns the loop that `wanted` needs, and its operands' and results' flags."""
+  results = list(wanted)
+  while True:
+    jaxpr, operands = partial_eval.dce_jaxpr(loop.step.jaxpr, results)
+    needed = [j for i, j in loop.carries() if operands[i] and not results[j]]
+    if not needed:
+      break
+    results = [flag or j in needed for j, flag in enumerate(results)]
+  # A carry that is only returned still needs its value for an empty loop.
+  kept = list(operands)
+  for i, j in loop.carries():
+    kept[i] = results[j]
+  if kept != list(operands):
+    jaxpr, _ = partial_eval.dce_jaxpr(loop.step.jaxpr, results, kept)
+  smaller = loop.replace(
+    step=core.ClosedJaxpr(jaxpr, ()),
+    operands=pick(loop.operands, kept),
+    results=pick(loop.results, results),
+  )
+  return smaller, kept, results
+
+
+class Split(NamedTuple):
+  """A loop as one that can run now and one that must wait.
+
+  Attributes:
+    now: Takes the known operands, and gives the known results and then what is
+      saved.
+    later: Takes what is saved and then the flagged operands, and gives the
+      unknown results. It computes the rest of each known step again.
+    reads: Those flags, one for each operand of the whole loop.
+  """
+
+  now: Loop
+  later: Loop
+  reads: list[bool]
+
+
+def split(loop: Loop, operands: Flags, results: Flags) -> Split:
+  """Splits a loop, no equation of which mixes known and unknown results.
+
+  Args:
+    loop: The loop.
+    operands: Which are unknown.
+    results: Which are unknown. The two agree on each carry.
+  """
+  jaxpr = loop.step.jaxpr
+  carried = [
+    p == CARRY and not flag for p, flag in zip(loop.operands, operands)
+  ]
+  offered = pick(jaxpr.invars, carried)
+  others = negated(carried)
+  waiting = loop.replace(
+    step=compat.rebuilt(
+      jaxpr,
+      [*offered, *pick(jaxpr.invars, others)],
+      jaxpr.eqns,
+      pick(jaxpr.outvars, results),
+    ),
+    operands=(STEPWISE,) * len(offered) + pick(loop.operands, others),
+    results=pick(loop.results, results),
+  )
+  later, used, _ = pruned(waiting, [True] * len(waiting.results))
+  saved = pick(offered, used)
+  rest = iter(used[len(offered) :])
+  reads = [flag and next(rest) for flag in others]
+
+  known = negated(results)
+  outvars = [*pick(jaxpr.outvars, known), *saved]
+  whole = compat.rebuilt(jaxpr, jaxpr.invars, jaxpr.eqns, outvars)
+  step, _ = partial_eval.dce_jaxpr(
+    whole.jaxpr, [True] * len(outvars), negated(operands)
+  )
+  now = loop.replace(
+    step=core.ClosedJaxpr(step, ()),
+    operands=pick(loop.operands, negated(operands)),
+    results=pick(loop.results, known) + (_SAVED,) * len(saved),
+  )
+  return Split(now, later, reads)
+
+
+def separated(
+  loop: Loop, unknown: Flags
+) -> tuple[Loop, list[Any], Flags, Flags]:
+  """Prepares any loop for `split`.
+
+  Returns:
+    A loop that computes the same, the constants that it takes first, and which
+    of its operands and results are unknown.
+  """
+
+  def halves(flags: Flags) -> Any:
+    forced = [False] * len(loop.results)
+    for i, j in loop.carries():
+      forced[j] = flags[i]
+    return compat.partial_eval_jaxpr(loop.step, flags, forced)
+
+  operands, results = spread(loop, unknown, lambda flags: halves(flags)[2])
+  first, second, *_ = halves(operands)
+  count = results.count(False)
+
+  def step(*args: Any) -> list[Any]:
+    early = core.jaxpr_as_fun(first)(*pick(args, negated(operands)))
+    late = core.jaxpr_as_fun(second)(*early[count:], *pick(args, operands))
+    queues = iter(early), iter(late)
+    return [next(queues[flag]) for flag in results]
+
+  apart, consts = traced(
+    loop, step, loop.step.in_avals, loop.operands, loop.results
+  )
+  return apart, consts, [False] * len(consts) + operands, results

@@ -1,0 +1,140 @@
+"""The primitive of a loop: its types, its eager run and its back ends."""
+
+from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from .. import compat
+from .. import diagnostics
+from ..codegen import devices
+from ..codegen import machine
+from ..codegen.loop import Kind
+from ..codegen.loop import Loop
+from ..lax_utils import kernels
+from ..lax_utils import partitioning
+from . import programs
+from . import reference
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+  """What a loop and those derived from it share.
+
+  Attributes:
+    name: The user's step, and how this loop was derived from it.
+  """
+
+  name: str
+  implementation: str | None
+  unroll: int
+
+  def __repr__(self) -> str:
+    return self.name
+
+  def derived(self, how: str) -> "Options":
+    return dataclasses.replace(self, name=f"{how}({self.name})")
+
+
+scan_p = core.Primitive("jax_ext_scan")
+scan_p.multiple_results = True
+
+
+def params_of(loop: Loop, options: Options) -> dict[str, Any]:
+  """Spreads a loop out, so that JAX finds its jaxpr among the parameters."""
+  return {**vars(loop), "options": options}
+
+
+def loop_of(params: Mapping[str, Any]) -> tuple[Loop, Options]:
+  fields = dict(params)
+  options = fields.pop("options")
+  return Loop(**fields), options
+
+
+def bind(loop: Loop, options: Options, operands: Sequence[Any]) -> list[Any]:
+  if not loop.results:
+    return []
+  return scan_p.bind(*operands, **params_of(loop, options))
+
+
+@scan_p.def_abstract_eval
+def _result_types(*_: Any, **params: Any) -> list[Any]:
+  loop, _ = loop_of(params)  # type: ignore[assignment]
+  return [
+    compat.stacked_aval(loop.length, port.axis, aval)
+    if port.kind is Kind.STEPWISE
+    else aval
+    for port, aval in zip(loop.results, loop.step.out_avals)
+  ]
+
+
+@functools.partial(compat.cache, size=programs.CACHE_SIZE)
+def _executable(
+  flat: programs.FlatLoop, options: Options
+) -> Callable[..., Any]:
+  def scan(*operands: Any) -> list[Any]:
+    return bind(flat.loop, options, operands)
+
+  return jax.jit(scan)
+
+
+@scan_p.def_impl
+def _run_eagerly(*operands: Any, **params: Any) -> list[Any]:
+  loop, options = loop_of(params)
+  flat, consts = programs.flatten(loop, limit=float("inf"))
+  with jax.disable_jit(False):
+    return _executable(flat, options)(*consts, *operands)
+
+
+def _run_on_cpu(
+  ctx: mlir.LoweringRuleContext, loop: Loop, *operands: jax.Array
+) -> list[jax.Array]:
+  flat, consts = programs.flatten(loop)
+  args = (*map(jax.numpy.asarray, consts), *operands)
+  return devices.run(ctx, programs.program(flat), *args)
+
+
+def _cpu_declines(loop: Loop) -> str | None:
+  return machine.unavailable() or programs.obstacle(loop)
+
+
+KERNELS = (kernels.Kernel("cpu", "cpu", _run_on_cpu, declines=_cpu_declines),)
+
+
+def choose(
+  loop: Loop, options: Options, target: kernels.Target
+) -> kernels.Choice:
+  def declines(kernel: kernels.Kernel) -> str | None:
+    assert kernel.declines
+    return kernel.declines(loop)
+
+  return kernels.choose(
+    "scan", KERNELS, options.implementation, target, declines
+  )
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+  loop, options = loop_of(params)
+  target = kernels.Target.of(ctx)
+  kernel = choose(loop, options, target).kernel
+  function: Callable[..., Any] = functools.partial(
+    reference.run, loop, options.unroll
+  )
+  if kernel and loop.length:
+    function = functools.partial(kernel.forward, ctx, loop)
+    function = partitioning.without_explicit_axes(function, ctx.avals_out)
+  elif target.platforms != ("cpu",) and not target.for_export:
+    platforms = " and ".join(target.platforms)
+    diagnostics.warn_once(
+      f"scan: XLA runs loops on {platforms}, for lack of a back end."
+    )
+  return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
+
+
+mlir.register_lowering(scan_p, _lower)
+compat.require_devices_during_lowering(scan_p)
+compat.keep_high_level_inside(scan_p)

@@ -1,0 +1,73 @@
+"""Loops as the generator takes them, cached by their structure."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from .. import compat
+from ..codegen import jaxprs
+from ..codegen import translate
+from ..codegen.jaxprs import Obstacle
+from ..codegen.loop import Loop
+from ..codegen.loop import WHOLE
+from ..codegen.program import Program
+
+# The most equations in a user's step, once its calls are inlined. LLVM's time
+# grows faster than the code does.
+MAX_EQUATIONS = 2000
+# Derivatives are longer, and complex and narrow types take several operations.
+MAX_DERIVED_EQUATIONS = 8 * MAX_EQUATIONS
+_MAX_OPERATIONS = 2 * MAX_DERIVED_EQUATIONS
+
+# The number of loops whose programs and executables are kept.
+CACHE_SIZE = 128
+
+SYMBOLIC = "a dimension is symbolic"
+
+
+@dataclasses.dataclass(frozen=True)
+class FlatLoop:
+  """A loop with no calls or arrays in its step. Equal ones compute alike."""
+
+  loop: Loop = dataclasses.field(compare=False)
+  structure: tuple[Any, ...]
+
+
+def flatten(
+  loop: Loop, limit: float = MAX_DERIVED_EQUATIONS
+) -> tuple[FlatLoop, list[Any]]:
+  """Returns the flat loop, and the arrays that are now its first operands."""
+  step, consts = jaxprs.flattened(loop.step, limit)
+  flat = loop.replace(
+    step=step, operands=(WHOLE,) * len(consts) + loop.operands
+  )
+  ports = flat.operands, flat.results, flat.length, flat.reverse
+  return FlatLoop(flat, (jaxprs.structure(step), *ports)), consts
+
+
+def _is_symbolic(loop: Loop) -> bool:
+  jaxpr = loop.step.jaxpr
+  made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
+  shapes = [getattr(var.aval, "shape", ()) for var in (*jaxpr.invars, *made)]
+  sizes = [loop.length, *(size for shape in shapes for size in shape)]
+  return not all(map(compat.is_constant_dim, sizes))
+
+
+@functools.partial(compat.cache, size=CACHE_SIZE)
+def program(flat: FlatLoop) -> Program:
+  """Returns the loop's program, or raises `Obstacle`."""
+  return translate.translate(flat.loop, "cpu", _MAX_OPERATIONS)
+
+
+def obstacle(loop: Loop, limit: float = MAX_DERIVED_EQUATIONS) -> str | None:
+  """Returns why a loop cannot be compiled, or None."""
+  try:
+    flat, _ = flatten(
+      loop.replace(length=1) if loop.length == 0 else loop, limit
+    )
+    if _is_symbolic(flat.loop):
+      return SYMBOLIC
+    program(flat)
+  except Obstacle as error:
+    return str(error)
+  return None

@@ -1,0 +1,48 @@
+"""Runs a loop through XLA. This defines what a loop means."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad
+import jax.numpy as jnp
+
+from ..codegen.loop import Kind
+from ..codegen.loop import Loop
+from ..codegen.loop import Port
+
+
+def _by_kind(ports: Sequence[Port], values: Sequence[Any]) -> list[list[Any]]:
+  return [[x for p, x in zip(ports, values) if p.kind is kind] for kind in Kind]
+
+
+def _in_order(ports: Sequence[Port], *by_kind: Sequence[Any]) -> list[Any]:
+  queues = dict(zip(Kind, map(iter, by_kind)))
+  return [next(queues[port.kind]) for port in ports]
+
+
+def run(loop: Loop, unroll: int, *operands: Any) -> list[Any]:
+  """Returns the loop's results."""
+  time_first = [
+    jnp.moveaxis(x, port.axis, 0) if port.axis else x
+    for port, x in zip(loop.operands, operands)
+  ]
+  consts, init, xs = _by_kind(loop.operands, time_first)
+  summed = _by_kind(loop.results, loop.step.out_avals)[0]
+  zeros = [ad.instantiate_zeros(ad.Zero(aval)) for aval in summed]
+
+  def step(state: Any, x: Any) -> Any:
+    args = _in_order(loop.operands, consts, state[1], x)
+    terms, carry, y = _by_kind(
+      loop.results, core.jaxpr_as_fun(loop.step)(*args)
+    )
+    return (list(map(jax.lax.add, state[0], terms)), carry), y
+
+  state, ys = jax.lax.scan(
+    step, (zeros, init), xs, loop.length, loop.reverse, unroll
+  )
+  return [
+    jnp.moveaxis(x, 0, port.axis) if port.axis else x
+    for port, x in zip(loop.results, _in_order(loop.results, *state, ys))
+  ]

@@ -1,0 +1,92 @@
+"""What `explain` says about a loop."""
+
+from collections.abc import Iterator
+
+from jax.extend import core
+
+from .. import compat
+from .. import explain
+from ..codegen import machine
+from ..codegen import pipeline
+from ..codegen import vectorise
+from ..codegen.loop import Loop
+from ..codegen.sections import Section
+from ..lax_utils import kernels
+from . import primitive
+from . import programs
+
+
+class _LeftToXla(str):
+  """A scope's name, which follows a `lax.scan` through transformations."""
+
+  step: str
+  reason: str
+
+
+def left_to_xla(eqn: core.JaxprEqn, step: str, reason: str) -> core.JaxprEqn:
+  """Returns a `lax.scan` equation that `explain` reports, with the reason."""
+  name = _LeftToXla("jax_ext_scan_xla")
+  name.step, name.reason = step, reason
+  return compat.in_scope(eqn, name)
+
+
+def _observe(eqn: core.JaxprEqn) -> explain.OpReport | None:
+  for name in compat.scopes(eqn) if eqn.primitive.name == "scan" else ():
+    if isinstance(name, _LeftToXla):
+      line = f"{name.step}: {eqn.params['length']} steps"
+      return explain.OpReport(
+        "scan", kernels.XLA, {"cpu": name.reason}, (line,)
+      )
+  return None
+
+
+def _counted(count: int, noun: str) -> str:
+  return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _kernel(loop: Loop) -> Iterator[str]:
+  program = programs.program(programs.flatten(loop)[0])
+  if not program.ops:
+    return
+  target = machine.current_target()
+  stage, *later = pipeline.stages(program, target)
+  lanes = " x ".join(str(axis.size) for axis in stage.lanes) or "none"
+  line = f"lanes: {lanes}, in {_counted(stage.tasks, 'task')}"
+  yield line + "; sums across them end in a later stage" * bool(later)
+  vectors = vectorise.vectorise(stage.program, stage.blocks, target)
+  work = [
+    section
+    for op, section in vectors.sections.items()
+    if op.name not in ("constant", "copy", "convert")
+  ]
+  places = {
+    Section.PROLOGUE: "before the loop",
+    Section.BEFORE: "before each chunk of steps",
+    Section.AFTER: "after each chunk of steps",
+  }
+  if hoisted := [
+    f"{_counted(work.count(section), 'operation')} {place}"
+    for section, place in places.items()
+    if section in work
+  ]:
+    yield f"hoisted: {', '.join(hoisted)}"
+
+
+def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
+  loop, options = primitive.loop_of(eqn.params)
+  choice = primitive.choose(loop, options, target)
+  details = [f"{options.name}: {loop.length} steps"]
+  if choice.kernel and loop.length:
+    details += _kernel(loop)
+  if saved := [
+    x.aval for x, port in zip(eqn.outvars, loop.results) if port.saved
+  ]:
+    types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in saved)
+    details.append(f"saved for the gradient: {types}")
+  return explain.OpReport(
+    "scan", choice.implementation, choice.declined, tuple(details)
+  )
+
+
+explain.DESCRIBERS[primitive.scan_p] = _describe
+explain.OBSERVERS.append(_observe)

@@ -1,0 +1,26 @@
+load("//tools:defs.bzl", "jax_ext_test")
+load("//tools:hooks.bzl", "py_deps")
+
+py_library(
+    name = "support",
+    testonly = True,
+    srcs = glob(
+        ["*.py"],
+        exclude = ["*_test.py"],
+    ),
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//jax_ext:scan",
+        "//jax_ext/_src/codegen",
+        "//tests:test_util",
+    ] + py_deps("scipy"),
+)
+
+[jax_ext_test(
+    name = file.removesuffix(".py"),
+    platforms = ["cpu"],
+    deps = [
+        ":support",
+        "//tests/install:fresh_python",
+    ],
+) for file in glob(["*_test.py"])]

@@ -1,0 +1,67 @@
+"""Random steps against `lax.scan` in float64, next to guard pages."""
+
+import contextlib
+import os
+
+from absl.testing import parameterized
+import jax
+import numpy as np
+
+from tests import test_util
+from tests.codegen import guard_pages
+from tests.scan import random_steps
+from tests.scan import util
+
+_FIRST = int(os.environ.get("JAX_EXT_FIRST_SEED", 0))
+_TRIALS = int(os.environ.get("JAX_EXT_FUZZ_TRIALS", 36))
+
+
+class RandomStepTest(util.ScanTestCase):
+  def tearDown(self):
+    jax.clear_caches()  # They would hide a change of instruction set.
+    super().tearDown()
+
+  @parameterized.parameters(range(_FIRST, _FIRST + _TRIALS))
+  def test_values_and_gradients(self, seed):
+    rng = np.random.default_rng([seed, 1])
+    wide, cores = rng.random() < 0.4, rng.choice([0, 2, 3, 8])
+    function, args = random_steps.make(seed, np.float64 if wide else np.float32)
+    if rng.random() < 0.25:
+      function, args = _mapped(function, args, rng)
+    sets = test_util.instruction_sets()
+    with (
+      jax.enable_x64(bool(wide)),
+      test_util.instruction_set(sets[seed // 2 % len(sets)]),
+      guard_pages.guard_pages(rng.choice(["end", "start"])),
+      util.finely_divided(int(cores)) if cores else contextlib.nullcontext(),
+      util.scrambled(rng) if seed % 2 else contextlib.nullcontext(),
+    ):
+      self.check_with_gradients(
+        function, *args, tolerance=1e-11 if wide else 2e-5
+      )
+
+
+def _mapped(function, args, rng):
+  """Puts the loop under `vmap`, along a random axis of some arrays."""
+  size, leaves = rng.choice([2, 5, 18]), jax.tree.leaves(args)
+  axes = [
+    int(rng.integers(x.ndim + 1)) if rng.random() < 0.6 else None
+    for x in leaves
+  ]
+  axes[0] = 0 if axes.count(None) == len(axes) else axes[0]
+  stacked = [
+    x
+    if axis is None
+    else np.stack([x * x.dtype.type(1 - i / 32) for i in range(size)], axis)
+    for x, axis in zip(leaves, axes)
+  ]
+  tree = jax.tree.structure(args)
+
+  def mapped(scan, *args):
+    return jax.vmap(lambda *a: function(scan, *a), tree.unflatten(axes))(*args)
+
+  return mapped, tree.unflatten(stacked)
+
+
+if __name__ == "__main__":
+  test_util.main()

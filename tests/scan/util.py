@@ -1,0 +1,107 @@
+"""What the tests of `scan` share."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ext
+from jax_ext._src.codegen import divide
+from jax_ext._src.codegen import pipeline
+from jax_ext._src.codegen import schedule
+from jax_ext._src.codegen import vectorise
+from tests import test_util
+
+# Raises where XLA would otherwise take over.
+scan = functools.partial(jax_ext.scan, implementation="cpu")
+
+
+@contextlib.contextmanager
+def finely_divided(cores):
+  """Cuts even tiny loops into tasks and chunks, as large ones are cut."""
+  with (
+    mock.patch.object(pipeline, "available_cores", lambda: cores),
+    mock.patch.object(divide, "_MIN_TASK_COST", 1),
+    mock.patch.object(schedule, "_CHUNK_BYTES", 256),
+    mock.patch.object(schedule, "_MAX_CHUNK", 16),
+  ):
+    yield
+
+
+def scrambled(rng):
+  """Makes the costs random, so that any legal plan may be chosen."""
+  return mock.patch.object(
+    vectorise._Trial, "_cost", lambda *_: 1e9 * rng.random()
+  )
+
+
+def kernel_count(fn, *args):
+  calls = test_util.native_calls(test_util.compiled_text(fn, *args))
+  return calls.count("jax_ext_generated")
+
+
+def widened(tree):
+  """Returns the arrays with floats as float64, for an oracle."""
+
+  def widen(x):
+    x = np.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+      return x.astype(np.complex128)
+    return x.astype(np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+  return jax.tree.map(widen, tree)
+
+
+def energy(tree):
+  """Returns a scalar that depends on every float, each in its own way."""
+  total = 0.0
+  for x in jax.tree.leaves(tree):
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+      weights = np.cos(np.arange(x.size)).reshape(x.shape).astype(np.float32)
+      total += jnp.sum(weights * (x.real + x.imag / 2) + jnp.abs(x * x) / 4)
+  return total
+
+
+class ScanTestCase(test_util.TestCase):
+  """Compares functions of `(scan, *arrays)` with `lax.scan` in float64."""
+
+  def normal(self, *shape, dtype=np.float32):
+    return self.rng.standard_normal(shape).astype(dtype)
+
+  def assert_near(self, actual, expected, tolerance):
+    """Bounds each array's error by a share of its largest element, or of 1."""
+    leaves, tree = jax.tree.flatten_with_path(widened(actual))
+    self.assertEqual(tree, jax.tree.structure(expected))
+    for (path, a), e in zip(leaves, jax.tree.leaves(widened(expected))):
+      where = jax.tree_util.keystr(path)
+      self.assertEqual(a.shape, e.shape, where)
+      if e.dtype.kind in "fc":
+        scale = np.abs(e[np.isfinite(e)]).max(initial=1.0)
+        np.testing.assert_allclose(a, e, 0, tolerance * scale, err_msg=where)
+      else:
+        np.testing.assert_array_equal(a, e, err_msg=where)
+
+  def check(self, function, *args, tolerance=1e-5, transform=lambda f: f):
+    """Checks `transform(function)`'s values, and that kernels gave them."""
+    ours = transform(functools.partial(function, scan))
+    compiled = jax.jit(ours).lower(*args).compile()
+    self.assertNotIn(" while(", compiled.as_text())
+    theirs = transform(functools.partial(function, jax.lax.scan))
+    self.assertEqual(jax.eval_shape(ours, *args), jax.eval_shape(theirs, *args))
+    actual = jax.block_until_ready(compiled(*args))
+    with jax.enable_x64():
+      self.assert_near(actual, jax.jit(theirs)(*widened(args)), tolerance)
+
+  def check_with_gradients(self, function, *args, tolerance=1e-5):
+    """Checks the values, and the gradients in all arguments that have them."""
+    floats = [
+      i
+      for i, arg in enumerate(args)
+      if all(jnp.issubdtype(x.dtype, jnp.inexact) for x in jax.tree.leaves(arg))
+    ]
+    self.check(function, *args, tolerance=tolerance)
+    gradient = lambda f: jax.grad(lambda *a: energy(f(*a)), floats)
+    self.check(function, *args, tolerance=tolerance, transform=gradient)
