@@ -9,3 +9,12 @@ jax_ext_test(
         "//tools/examples:stream_torch",
     ],
 )
+
+jax_ext_test(
+    name = "kalman_fit_test",
+    platforms = ["cpu"],
+    deps = [
+        "//jax_ext",
+        "//tools/examples:kalman_fit",
+    ],
+)

@@ -2,10 +2,15 @@ load("//tools:hooks.bzl", "py_deps")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
+DATA = {
+    "kalman_fit.py": ["kalman/co2.csv"],
+    "stream_torch.py": glob(["denoiser/*.npz"]),
+}
+
 # Every <name>.py is a program, //tools/examples:<name>.
 [py_binary(
     name = file.removesuffix(".py"),
     srcs = [file],
-    data = glob(["denoiser/*.npz"]) if file == "stream_torch.py" else [],
+    data = DATA.get(file, []),
     deps = ["//jax_ext"] + py_deps("jax", "numpy", "optax", "safetensors", "tqdm"),
 ) for file in glob(["*.py"])]
