@@ -261,7 +261,7 @@ def register_partial_eval_rules(
   Args:
     primitive: One with several results.
     split: `split(unknown, operands, later, **params)` returns the results. It
-      binds what is known at once, and the rest through `later(*args, **params)`.
+      binds what is known now, and the rest through `later(*args, **params)`.
     split_equation: `split_equation(unknown, eqn)` returns the equation for the
       known results, or None, and which results are unknown. `jax.checkpoint`
       then repeats the whole equation.

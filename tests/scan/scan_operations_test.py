@@ -172,7 +172,8 @@ class OperationsTest(util.ScanTestCase):
     def function(x, y):
       small = y % 70
       return [
-        x + y, x * y - x, x // y, x % y, lax.div(x, y), -x, x**3, x & ~y | x ^ y,
+        x + y, x * y - x, x // y, x % y, lax.div(x, y), -x, x**3,
+        x & ~y | x ^ y,
         x << small, x >> small, lax.shift_right_logical(x, small), jnp.abs(x),
         jnp.sign(x), jnp.clip(x, y // 2, y), jnp.where(x < y, x, y), lax.clz(x),
         lax.population_count(x), x >= y, x.astype("float32"), x.astype("int16"),
@@ -261,12 +262,13 @@ class OperationsTest(util.ScanTestCase):
     def function(x, y):
       nn, positive = jax.nn, jnp.abs(y) + 0.5
       return [
-        nn.relu(x), nn.gelu(x), nn.gelu(x, False), nn.elu(x), nn.mish(x), nn.glu(x),
-        nn.log_softmax(x), nn.standardize(x), jnp.linalg.norm(x), jnp.var(x),
-        jnp.hypot(x, y), jnp.arctan2(x, y), positive**x, positive**-3, jnp.sinc(x),
-        x % positive, jnp.round(x), jnp.cross(x[:3], y[:3]), jnp.diff(x),
-        jnp.nan_to_num(x), nn.one_hot(jnp.argmax(x), 8), jax.scipy.special.gammaln(positive),
-        jax.scipy.stats.norm.logpdf(x, y, positive), jnp.trace(jnp.outer(x, y)),
+        nn.relu(x), nn.gelu(x), nn.gelu(x, False), nn.elu(x), nn.mish(x),
+        nn.glu(x), nn.log_softmax(x), nn.standardize(x), jnp.linalg.norm(x),
+        jnp.var(x), jnp.hypot(x, y), jnp.arctan2(x, y), positive**x,
+        positive**-3, jnp.sinc(x), x % positive, jnp.round(x), jnp.diff(x),
+        jnp.cross(x[:3], y[:3]), jnp.nan_to_num(x), jnp.trace(jnp.outer(x, y)),
+        nn.one_hot(jnp.argmax(x), 8), jax.scipy.special.gammaln(positive),
+        jax.scipy.stats.norm.logpdf(x, y, positive), x ** jnp.arange(8),
       ]  # fmt: skip
 
     self.check_with_gradients(

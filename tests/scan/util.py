@@ -25,6 +25,7 @@ def finely_divided(cores):
   with (
     mock.patch.object(pipeline, "available_cores", lambda: cores),
     mock.patch.object(divide, "_MIN_TASK_COST", 1),
+    mock.patch.object(divide, "_MIN_STEP_COST", 0.01),
     mock.patch.object(schedule, "_CHUNK_BYTES", 256),
     mock.patch.object(schedule, "_MAX_CHUNK", 16),
   ):

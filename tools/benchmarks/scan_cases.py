@@ -1,6 +1,7 @@
 """Recurrences as people write them. Each takes a `scan`, then its arrays."""
 
 from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -197,3 +198,40 @@ CASES = {
     _parallel_mamba,
   ),
 }
+
+
+def _filters(scan: Scan, drift: Array, sensor: Array, series: Array) -> Array:
+  return jax.vmap(lambda y: kalman(scan, drift, sensor, y))(series)
+
+
+def _leaky_cell(scan: Scan, w: Array, inputs: Array) -> Array:
+  def step(h: Array, x: Array) -> Any:
+    h = 0.9 * h + 0.1 * jnp.tanh(w * h + x)
+    return h, h
+
+  return scan(step, jnp.zeros(inputs.shape[1:]), inputs)[1]
+
+
+def _lorenz(scan: Scan, raw: Array, start: Array, steps: int) -> Array:
+  """Euler steps of the Lorenz system, below the onset of chaos."""
+  sigma, rho, beta = jnp.array([10, 8, 8 / 3]) + 0.1 * raw
+
+  def step(s: Array, _: None) -> Any:
+    x, y, z = s.T
+    slope = sigma * (y - x), x * (rho - z) - y, x * y - beta * z
+    return (s + 0.005 * jnp.stack(slope, -1),) * 2
+
+  return scan(step, start, None, length=steps)[1]
+
+
+def resized(lanes: int, steps: int) -> dict[str, Case]:
+  """Returns loops with that many independent sequences, and steps."""
+  run = functools.partial
+  return {
+    "garch": Case(garch, [(3,), (steps, lanes)]),
+    "kalman, vmap": Case(_filters, [(4, 4), (4,), (lanes, steps)]),
+    "oscillators": Case(run(oscillators, steps=steps), [(lanes,), (2, lanes)]),
+    "hmm": Case(hmm, [(5, 5), (steps, lanes, 5)]),
+    "leaky cell": Case(_leaky_cell, [(), (steps, lanes)]),
+    "lorenz": Case(run(_lorenz, steps=steps), [(3,), (lanes, 3)]),
+  }

@@ -56,7 +56,8 @@ class Allocation:
         at = f" at {place.offset}" * (place.storage is Storage.SCRATCH)
         strides = dict(zip(array.axes, place.strides))
         lines.append(
-          f"{array}: {place.nbytes} bytes of {place.storage.value}{at}, strides {strides}"
+          f"{array}: {place.nbytes} bytes of {place.storage.value}{at}, "
+          f"strides {strides}"
         )
     return "\n".join(lines)
 
@@ -140,7 +141,7 @@ def _place(nest: Nest, array: Array, uses: Sequence[_Use], depth: int) -> Place:
 def _wraps_to_zero(nest: Nest, access: Access, loop: For) -> bool:
   """Whether each vector of a loop lands on all of an accumulator's slots."""
   last = access.array.axes[-1]
-  wraps = last in nest.slots and access.index[-1].plain is loop.axis
+  wraps = last in nest.slots and access.indices[-1].plain is loop.axis
   return wraps and last.size == loop.width
 
 

@@ -88,7 +88,7 @@ def marked(
       depth.update(dict.fromkeys(eqn.outvars, longest + 1))
     if (
       eqn.primitive is jax.lax.mul_p
-      and eqn.outvars[0].aval.dtype.name in ("float32", "float64")
+      and jaxprs.result_type(eqn).dtype.name in ("float32", "float64")
       and (longest or not only_chained)
     ):
       products.add(eqn.outvars[0])

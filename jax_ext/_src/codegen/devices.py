@@ -30,7 +30,7 @@ def _buffer(like: Array, home: Home) -> Buffer:
 
 def _lanes(program: Program) -> list[Axis]:
   """Returns the lanes that an all-reduce can finish, in little memory."""
-  found = []
+  found: list[Axis] = []
   for axis in lanes_lib.find(program):
     sums = [op for op in program.ops if axis in op.reduced]
     passed = lanes_lib.cut(program, [*found, axis]).passed
@@ -86,7 +86,7 @@ def _on_shares(
     return pipeline.run(whole.renamed(shares), args)
 
   def labels(buffer: Buffer) -> tuple[str | None, ...]:
-    return tuple(a.name if a in positions else None for a in buffer.dims)  # type: ignore[union-attr]
+    return tuple(a.name if a in positions else None for a in buffer.dims)
 
   args = [jnp.arange(axis.size, dtype=expression.I32) for axis in lanes]
   args += [values[buffer.array] for buffer in program.operands]

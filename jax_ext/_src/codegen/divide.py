@@ -1,4 +1,4 @@
-"""Cuts a program's lanes into blocks, and so divides it into stages of tasks."""
+"""Cuts a program's lanes into blocks, which makes stages of tasks."""
 
 from collections.abc import Collection, Iterable, Mapping
 import dataclasses
@@ -18,6 +18,9 @@ from .target import Target
 
 # Waking a thread takes about as long as this many vector instructions.
 _MIN_TASK_COST = 150_000
+# A step waits about this long for its own chain of results, however few its
+# lanes, so threads with less to do would gain nothing.
+_MIN_STEP_COST = 150
 # Memory delivers about this many bytes in the time of one instruction.
 _BYTES_PER_INSTRUCTION = 4
 # What a task keeps from one step to the next should stay in L1.
@@ -116,8 +119,9 @@ class _Blocks:
 
   def _try(self, axis: Axis, count: int) -> bool:
     """Cuts a lane into about `count` blocks, if partial results allow."""
-    grain = self._grain(axis)
-    size = _ceil(_ceil(axis.size, count), grain) * grain
+    size = _ceil(axis.size, count)
+    grain = max(self._grain(axis), GRAIN if size > 4 * GRAIN else 1)
+    size = _ceil(size, grain) * grain
     if size >= self.sizes.get(axis, axis.size):
       return False
     sizes = {**self.sizes, axis: size}
@@ -136,6 +140,9 @@ class _Blocks:
     traffic = sum(array.nbytes for array in _outside(self._program))
     cost = self._vectors.cost + traffic / _BYTES_PER_INSTRUCTION
     wanted = min(cores, int(cost // _MIN_TASK_COST))
+    if self._program.states():
+      step_cost = cost / self._program.time.size
+      wanted = min(wanted, int(step_cost // _MIN_STEP_COST))
     for axis in self._lanes:
       units = _ceil(axis.size, self._grain(axis))
       # A few units that do not share out evenly become a task each.

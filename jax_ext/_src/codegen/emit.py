@@ -165,8 +165,8 @@ class _Task:
     trips = self._integer("udiv", count, node.width)
     if node.unrolled:
       assert isinstance(trips, int)
-      for trip in range(trips)[:: -1 if node.reverse else 1]:
-        self._at(node, trip * node.width, node.width)
+      for n in range(trips)[:: -1 if node.reverse else 1]:
+        self._at(node, n * node.width, node.width)
     else:
       with self._repeat(trips, node.reverse) as trip:
         self._at(node, self._integer("mul", trip, node.width), node.width)
@@ -189,7 +189,7 @@ class _Task:
       strides = tuple(math.prod(sizes[n + 1 :]) for n in range(len(sizes)))
     steps: dict[Axis, int] = {}
     constant, terms = 0, []
-    for own, index, stride in zip(array.axes, access.index, strides):
+    for own, index, stride in zip(array.axes, access.indices, strides):
       constant += index.offset * stride
       for axis, factor in index.terms:
         steps[axis] = steps.get(axis, 0) + factor * stride
@@ -303,13 +303,13 @@ class _Task:
           combine, *(self._f.shuffle(h, total) for h in halves)
         )
     else:
-      terms = [
+      terms: list[Any] = [
         (pointer + i * stride).load(width, steps[axis]) for i in range(count)
       ]
       while half := len(terms) // 2:
         terms = [
           expression.apply(combine, *pair) for pair in zip(terms, terms[half:])
-        ]  # type: ignore[misc]
+        ]
       (total,) = terms
     return total + 0.0 if (combine, order) == ("add", Order.TREE) else total
 
@@ -352,9 +352,9 @@ def emit(
   taken = "".join(f", ptr noalias {name}" for name in names.values())
   entry.emit(f"call void @{name}_task(i64 %task, ptr %scratch{passed})")
   entry.emit("ret void")
+  parameters = f"i64 %task, ptr noalias align 64 %scratch{taken}"
   task = module.function(
-    f"internal void @{name}_task(i64 %task, ptr noalias align 64 %scratch{taken})",
-    "noinline",
+    f"internal void @{name}_task({parameters})", "noinline"
   )
   _Task(task, nest, allocation, names).run(nest.body)
   task.emit("ret void")

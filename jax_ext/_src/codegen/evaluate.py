@@ -12,6 +12,7 @@ from . import reduction_rules
 from . import rules
 from .elements import Refusal
 from .jaxprs import Obstacle
+from .jaxprs import types
 from .tensors import Recorder
 
 _RULES = rules.RULES | reduction_rules.RULES
@@ -71,9 +72,9 @@ class Evaluator:
     return self._apply(eqn, args)
 
   def _apply(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    avals = [var.aval for var in eqn.outvars]
-    for var in (*eqn.invars, *eqn.outvars):
-      elements.computed_as(var.aval.dtype)
+    avals = types(eqn.outvars)
+    for aval in (*types(eqn.invars), *avals):
+      elements.computed_as(aval.dtype)
     if not any(math.prod(aval.shape) for aval in avals):
       return [rules.full(self._recorder, 0, aval) for aval in avals]
     results = _RULES[eqn.primitive.name](self._recorder, eqn, *args)

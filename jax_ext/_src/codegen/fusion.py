@@ -63,7 +63,8 @@ def _as_early_as_possible(
     key = min(
       ready, key=lambda k: (k is not None, max(sizes[n] for n in ready[k]))
     )
-    queue, group = sorted(ready.pop(key)), {}
+    queue = sorted(ready.pop(key))
+    group: dict[int, None] = {}
     while queue:
       n = heapq.heappop(queue)
       group[n] = None

@@ -29,6 +29,18 @@ def variables(atoms: Iterable[Any]) -> list[core.Var]:
   return [x for x in atoms if isinstance(x, core.Var)]
 
 
+def types(atoms: Iterable[Any]) -> list[Any]:
+  return [x.aval for x in atoms]
+
+
+def operand_type(eqn: core.JaxprEqn) -> Any:
+  return eqn.invars[0].aval
+
+
+def result_type(eqn: core.JaxprEqn) -> Any:
+  return eqn.outvars[0].aval
+
+
 def _callee(eqn: core.JaxprEqn) -> Any:
   """Returns the jaxpr that an equation stands for, or None."""
   if eqn.primitive.name in CALLS:
@@ -79,7 +91,7 @@ class _Inliner:
     def read(atom: Any) -> Any:
       if not isinstance(atom, core.Literal):
         return env[atom]
-      if self._hoist and (isinstance(atom.val, jax.Array) or atom.aval.shape):
+      if self._hoist and (isinstance(atom.val, jax.Array) or np.ndim(atom.val)):
         return self._constant(atom.val, atom.aval)
       return atom
 
@@ -187,7 +199,7 @@ def as_key(value: Any) -> Any:
 def structure(closed: Any) -> tuple[Any, ...]:
   """Returns a value that is equal for flattened jaxprs that compute alike."""
   jaxpr = closed.jaxpr
-  numbers = {var: n for n, var in enumerate(jaxpr.invars)}
+  numbers: dict[Any, Any] = {var: n for n, var in enumerate(jaxpr.invars)}
 
   def atom(x: Any) -> Any:
     if isinstance(x, core.Literal):

@@ -96,7 +96,7 @@ def _joined(pieces: Sequence[Vector]) -> Vector:
 def _read_rows(
   source: Pointer, stride: int, rows: int, columns: int
 ) -> list[Vector]:
-  """Returns the rows, padded to powers of two, in vectors of the longer side."""
+  """Returns the block, padded to powers of two, in vectors of its long side."""
   f, tall, wide = source.function, _power_of_two(rows), _power_of_two(columns)
   size = max(tall, wide)
   if stride == columns < size:

@@ -52,7 +52,8 @@ def generate(program: Program, target: Target) -> Kernel:
   """Runs the passes that follow `translate`."""
   module = llvm_ir.Module(target, RECIPES)
   shared: dict[Array, int] = {}
-  launches, shared_bytes, scratch_bytes = [], 0, 0
+  launches: list[cpu_call.Launch] = []
+  shared_bytes = scratch_bytes = 0
   for stage in stages(_after("translate", program), target):
     _after("divide", stage)
     vectors = _after(

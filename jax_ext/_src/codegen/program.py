@@ -91,21 +91,23 @@ class Access(NamedTuple):
   """An element of an array, for each point of an operation's axes."""
 
   array: Array
-  index: tuple[Index, ...]
+  indices: tuple[Index, ...]
 
   def substituted(self, values: Mapping[Any, Index]) -> "Access":
-    return Access(self.array, tuple(i.substituted(values) for i in self.index))
+    return Access(
+      self.array, tuple(i.substituted(values) for i in self.indices)
+    )
 
   def keys(self) -> Iterator[Any]:
-    return (key for index in self.index for key, _ in index.terms)
+    return (key for index in self.indices for key, _ in index.terms)
 
   def follows(self, axis: Axis) -> bool:
     """Whether the array has `axis`, and is indexed by just that along it."""
     axes = self.array.axes
-    return axis in axes and self.index[axes.index(axis)].plain is axis
+    return axis in axes and self.indices[axes.index(axis)].plain is axis
 
   def __repr__(self) -> str:
-    return f"{self.array}{list(self.index)}"
+    return f"{self.array}{list(self.indices)}"
 
 
 class Order(enum.Enum):
@@ -244,7 +246,7 @@ class Program:
       return arrays[old]
 
     def access(old: Access) -> Access:
-      return Access(array(old.array), old.substituted(values).index)
+      return Access(array(old.array), old.substituted(values).indices)
 
     def buffers(old: Iterable[Buffer]) -> tuple[Buffer, ...]:
       return tuple(Buffer(array(b.array), each(b.dims), b.dtype) for b in old)

@@ -1,6 +1,5 @@
 """The primitives that combine elements: reductions, scans and products."""
 
-from collections.abc import Sequence
 import functools
 import math
 from typing import Any
@@ -15,6 +14,9 @@ from . import shape_rules
 from .complex_numbers import Complex
 from .elements import each_part
 from .elements import Refusal
+from .jaxprs import operand_type
+from .jaxprs import result_type
+from .jaxprs import types
 from .program import Index
 from .rules import Rule
 from .tensors import in_order
@@ -67,13 +69,14 @@ def _running(name: str, x: Any, dim: int) -> Any:
 
 def _reduce(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
   _check_unordered(eqn)
-  dims, result = eqn.params["axes"], eqn.outvars[0].aval
+  dims, result = eqn.params["axes"], result_type(eqn)
   if isinstance(x, Complex) and name != "add":
-    if not math.prod(x.re.shape):
+    shape = operand_type(eqn).shape
+    if not math.prod(shape):
       one = recorder.full(1, x.re.dtype, result.shape)
       return Complex(one, one - one)
     for dim in dims:
-      x = _section(_running(name, x, dim), dim, x.re.shape[dim] - 1, 1)
+      x = _section(_running(name, x, dim), dim, shape[dim] - 1, 1)
     return each_part(
       functools.partial(shape_rules.reshape, shape=result.shape), x
     )
@@ -99,7 +102,7 @@ def _position(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
     wins, recorder.iota(x.shape, dim), x.shape[dim] - 1
   )
   first = recorder.reduce("min", [places], [dim])
-  return first.convert(eqn.outvars[0].aval.dtype)
+  return first.convert(result_type(eqn).dtype)
 
 
 def _cumulate(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
@@ -113,16 +116,16 @@ def _cumulate(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
     x = _running(name, x, dim)
   else:
     x = each_part(lambda p: recorder.cumulate(_combiner(name, p), p, dim), x)
-  return elements.rounded(each_part(flip, x), eqn.outvars[0].aval.dtype)
+  return elements.rounded(each_part(flip, x), result_type(eqn).dtype)
 
 
 def _dot(recorder: Recorder, eqn: core.JaxprEqn, *operands: Any) -> Any:
   _check_unordered(eqn)
-  precision, result = eqn.params["precision"], eqn.outvars[0].aval
+  precision, result = eqn.params["precision"], result_type(eqn)
   if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
     raise Refusal(f"asks for the algorithm {precision}")
   contracted, batch = eqn.params["dimension_numbers"]
-  avals = [var.aval for var in eqn.invars]
+  avals = types(eqn.invars)
   shape = (*result.shape, *(avals[0].shape[dim] for dim in contracted[0]))
   summed = range(result.ndim, len(shape))
   factors, has_free, start = [], [], len(batch[0])
@@ -137,10 +140,9 @@ def _dot(recorder: Recorder, eqn: core.JaxprEqn, *operands: Any) -> Any:
     has_free.append(bool(free))
     start += len(free)
 
-  def product(a: Tensor, b: Tensor) -> Any:
+  def product(a: Any, b: Any) -> Any:
     if a.dtype == expression.BOOL:
-      both: Sequence[Any] = [a & b]
-      return recorder.reduce("or", both, summed)
+      return recorder.reduce("or", [a & b], summed)
     # A fixed operand can be laid out for free, and a matrix product has rows to
     # run along. Anything else may have to take the sum itself as its vector.
     in_sequence = all(has_free) or not (a.timed and b.timed)

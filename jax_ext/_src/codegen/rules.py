@@ -16,6 +16,9 @@ from .complex_numbers import Complex
 from .elements import each_part
 from .elements import Refusal
 from .elementwise.recipes import RECIPES
+from .jaxprs import operand_type
+from .jaxprs import result_type
+from .jaxprs import types
 from .tensors import Recorder
 from .tensors import Tensor
 
@@ -44,10 +47,6 @@ _DETAILS: dict[str, Callable[..., Any]] = {
 _EXACT = frozenset("neg abs sign max min floor ceil".split())
 
 
-def _result(eqn: core.JaxprEqn) -> Any:
-  return eqn.outvars[0].aval
-
-
 def full(recorder: Recorder, number: Any, aval: Any) -> Any:
   """Returns a constant of JAX's type `aval`."""
   held = elements.computed_as(aval.dtype)
@@ -71,12 +70,12 @@ def _apply(name: str, *args: Any, detail: Any = None) -> Any:
 
 
 def _elementwise(name: str, _: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
-  dtype, source = _result(eqn).dtype, eqn.invars[0].aval.dtype
+  dtype, source = result_type(eqn).dtype, operand_type(eqn).dtype
   if name == "mul" or (name == "pow" and elements.is_complex(dtype)):
     # A product may be wider than its factors, and an exponent an integer.
     args = tuple(
-      elements.converted(x, var.aval.dtype, dtype)
-      for x, var in zip(args, eqn.invars)
+      elements.converted(x, aval.dtype, dtype)
+      for x, aval in zip(args, types(eqn.invars))
     )
   if name in ("nextafter", "fma") and elements.is_narrow(source):
     return _NARROW[name](source, *args)
@@ -128,7 +127,7 @@ def _multiply_add(
   _: Recorder, eqn: core.JaxprEqn, a: Any, b: Any, c: Any
 ) -> Any:
   total = _apply("add", _apply("mul", a, b), c)
-  return elements.rounded(total, _result(eqn).dtype)
+  return elements.rounded(total, result_type(eqn).dtype)
 
 
 def _polynomial(
@@ -155,11 +154,11 @@ def choose(which: Any, cases: Sequence[Any]) -> Any:
 
 
 def _convert(_: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
-  return elements.converted(x, eqn.invars[0].aval.dtype, _result(eqn).dtype)
+  return elements.converted(x, operand_type(eqn).dtype, result_type(eqn).dtype)
 
 
 def _bitcast(_: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
-  source, result = eqn.invars[0].aval.dtype, _result(eqn)
+  source, result = operand_type(eqn).dtype, result_type(eqn)
   if source == result.dtype:
     return x
   old, new = (np.dtype(f"uint{8 * d.itemsize}") for d in (source, result.dtype))
@@ -178,17 +177,17 @@ def _bitcast(_: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
 
 
 def _empty(recorder: Recorder, eqn: core.JaxprEqn) -> Any:
-  return full(recorder, 0, _result(eqn))
+  return full(recorder, 0, result_type(eqn))
 
 
 def _iota(recorder: Recorder, eqn: core.JaxprEqn) -> Any:
-  result = _result(eqn)
+  result = result_type(eqn)
   x = recorder.iota(result.shape, eqn.params["dimension"])
   return elements.converted(x, x.dtype, result.dtype)
 
 
 def _moved(rule: Rule, _: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
-  params = {**eqn.params, "shape": _result(eqn).shape}
+  params = {**eqn.params, "shape": result_type(eqn).shape}
   return each_part(functools.partial(rule, **params), *args)
 
 

@@ -62,11 +62,10 @@ class _Scheduler:
     if axis in self.slots:
       return axis.size
     extent = self._extent(axis)
-    if (
-      extent <= self._width or extent == axis.size or extent % self._width == 0
-    ):
+    if extent <= self._width or extent == axis.size:
       return min(extent, self._width)
-    return 1  # A block that was not cut with vectors in mind.
+    # Only the last block may end in a partial vector.
+    return math.gcd(extent, self._width)
 
   def _terms(self, op: Op) -> int:
     """Returns how many terms each of an operation's accumulators takes."""

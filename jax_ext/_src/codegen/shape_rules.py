@@ -147,7 +147,7 @@ def _row_major(shape: Shape, dims: Sequence[int]) -> Index:
 def _runs_on(x: Tensor, dims: Sequence[int]) -> bool:
   """Whether `x` is indexed by the position among `dims`, and not by each."""
   position = _row_major(x.shape, dims)
-  for index in x.access.index:
+  for index in x.access.indices:
     factors = dict(index.terms)
     unit = factors.get(dims[-1], 0)
     if any(factors.get(dim, 0) != unit * n for dim, n in position.terms):

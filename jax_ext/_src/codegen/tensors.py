@@ -73,7 +73,7 @@ class Part(NamedTuple):
   """A tensor, and where each of its elements goes in a larger one."""
 
   tensor: Tensor
-  index: Sequence[Index]
+  indices: Sequence[Index]
 
 
 class Definition(NamedTuple):
@@ -240,7 +240,7 @@ class Recorder(expression.Builder):
     parts = [part for part in parts if math.prod(part.tensor.shape)]
 
     def varies(dim: int, part: Part) -> bool:
-      source = part.index[dim].plain
+      source = part.indices[dim].plain
       if source is None or part.tensor.shape[source] != shape[dim]:
         return True
       return source in part.tensor.access.keys()

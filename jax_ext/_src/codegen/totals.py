@@ -68,7 +68,7 @@ class Totals:
       return self._sum([x], x.shape, ())
     if array not in self._totals:
       self._totals[array] = self._of_array(array, depth + 1)
-    index = [i for i, a in zip(x.access.index, array.axes) if a is not time]
+    index = [i for i, a in zip(x.access.indices, array.axes) if a is not time]
     return self._totals[array].viewed(x.shape, index)
 
   def _sum(self, factors: Any, shape: Any, dims: tuple[int, ...]) -> Tensor:
@@ -97,7 +97,7 @@ class Totals:
       return recorder.assemble(shape, parts)
     if made.name == "muladd":
       a, b, c = made.args
-      return self.of(a * b, depth) + self.of(c, depth)  # type: ignore
+      return self.of(a * b, depth) + self.of(c, depth)
     args = [self.of(x, depth) if x in linear else x for x in made.args]
     if made.name == "narrow":
       return args[0]

@@ -74,7 +74,7 @@ def _write(recorder: Recorder, buffer: Buffer, x: Any) -> None:
 
 def _accumulators(loop: Loop) -> dict[int, int]:
   """Maps the carries that nothing reads but to add to, operand to result."""
-  jaxpr = loop.step.jaxpr
+  jaxpr: Any = loop.step.jaxpr
   readers = collections.defaultdict(list)
   for eqn in (*jaxpr.eqns, None):
     for atom in eqn.invars if eqn else jaxpr.outvars:

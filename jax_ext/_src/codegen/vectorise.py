@@ -26,6 +26,7 @@ from .target import Target
 # Costs are in vector instructions.
 _TRANSPOSE_COST = 5.0  # Per vector, with its load and store.
 _FOLD_COST = 8.0  # To reduce one vector to a scalar.
+_REPACK_COST = 1.0  # Per element. It is mostly latency.
 _CANDIDATES = 6
 
 
@@ -82,7 +83,7 @@ def _walked(access: Access, axis: Axis) -> list[tuple[Axis, int]]:
   """Returns the array's axes that `axis` moves along, and by how much."""
   return [
     (own, factor)
-    for own, index in zip(access.array.axes, access.index)
+    for own, index in zip(access.array.axes, access.indices)
     for key, factor in index.terms
     if key is axis
   ]
@@ -103,10 +104,13 @@ class _Trial:
     extent: Callable[[Axis], int],
     width: int,
     preferred: Axis | None,
+    scalar_recurrence: bool,
   ) -> None:
+    self._scalar_recurrence = scalar_recurrence
     self._time, self._extent, self._width = program.time, extent, width
     self.result = Vectors(preferred=preferred)
     self._written_in: dict[Array, Section] = {}
+    self._written_along: dict[Array, tuple[Axis, ...]] = {}
     self._transposed: dict[tuple[Array, Axis, Section], Array] = {}
 
   def _count(self, axes: tuple[Axis, ...], vector: Axis | None = None) -> int:
@@ -117,6 +121,8 @@ class _Trial:
     )
 
   def _options(self, op: Op, section: Section) -> list[Axis]:
+    if section is Section.RECURRENCE and self._scalar_recurrence:
+      return []
     serial = {self._time} if section is Section.RECURRENCE else set()
     if op.name == "cumulate":
       serial.add(op.axes[-1])
@@ -146,9 +152,20 @@ class _Trial:
       return section
     return None if array in self._written_in else Section.BEFORE
 
+  def _repacking(self, access: Access, vector: Axis | None) -> float:
+    """Returns the cost of moving elements into or out of fresh vectors."""
+    if self._written_in.get(access.array) is not Section.RECURRENCE:
+      return 0
+    was_vector = any(a in access.array.axes for a in self._written_along[access.array])
+    if was_vector == (vector in access.keys()):
+      return 0
+    return _REPACK_COST * self._count(tuple(dict.fromkeys(access.keys())))
+
   def _cost(self, op: Op, section: Section, vector: Axis | None) -> float:
     count = self._count(op.axes, vector)
     cost = count * instructions(op)
+    if section is Section.RECURRENCE:
+      cost += sum(self._repacking(x, vector) for x in op.operands)
     if vector is None:
       return cost
     if vector in op.reduced:
@@ -184,6 +201,7 @@ class _Trial:
   def _record(self, op: Op, section: Section, axes: tuple[Axis, ...]) -> None:
     self.result.sections[op], self.result.axes[op] = section, axes
     self._written_in[op.result.array] = section
+    self._written_along[op.result.array] = axes
 
   def _laid_out(self, access: Access, vector: Axis, reader: Section) -> Access:
     """Returns the access, from a copy if that makes it contiguous."""
@@ -200,7 +218,7 @@ class _Trial:
       old = self.result.minor_axis(array)
       assert old is not None
       self._record(copy(twin, array), section, (old, minor))
-    return Access(self._transposed[key], access.index)
+    return Access(self._transposed[key], access.indices)
 
   def _transposes(self, op: Op, section: Section, vector: Axis) -> Axis | None:
     """Returns the second vector axis, if a copy can do its own transposing."""
@@ -258,16 +276,17 @@ def vectorise(
   del weights[program.time]
   axes = [axis for axis, _ in weights.most_common(_CANDIDATES)]
 
-  def trials(hoist: bool, candidates: list[Axis | None]) -> Vectors:
+  def best(hoist: bool, candidates: list[tuple[Axis | None, bool]]) -> Vectors:
     sections = sections_lib.assign(program, hoist=hoist)
     results = []
-    for preferred in candidates:
-      trial = _Trial(program, extent, width, preferred)
+    for preferred, scalar_recurrence in candidates:
+      trial = _Trial(program, extent, width, preferred, scalar_recurrence)
       for op, section in sections.items():
         trial.add(op, section)
       results.append(trial.result)
     return min(results, key=lambda result: result.cost)
 
-  together = trials(False, [*axes, None])
-  apart = trials(True, [program.time, together.preferred])
+  time = program.time
+  together = best(False, [*((a, False) for a in (*axes, None)), (None, True)])
+  apart = best(True, [(time, False), (time, True), (together.preferred, False)])
   return apart if apart.cost < 0.9 * together.cost else together

@@ -10,12 +10,10 @@ from ..lax_utils import kernels
 from . import primitive
 from . import rewrite
 
-_Carry, _X, _Y, _R = (
-  TypeVar("_Carry"),
-  TypeVar("_X"),
-  TypeVar("_Y"),
-  TypeVar("_R"),
-)
+_Carry = TypeVar("_Carry")
+_X = TypeVar("_X")
+_Y = TypeVar("_Y")
+_R = TypeVar("_R")
 _P = ParamSpec("_P")
 
 

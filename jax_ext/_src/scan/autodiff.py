@@ -158,7 +158,7 @@ def _known_part(
   loop, options = primitive.loop_of(eqn.params)
   if not any(unknown):
     return eqn, [False] * len(eqn.outvars)
-  apart, consts, operands, results = derive.separated(loop, unknown)
+  apart, consts, _, results = derive.separated(loop, unknown)
   if all(results):
     return None, results
   now, used, _ = derive.pruned(apart, negated(results))

@@ -65,7 +65,7 @@ def spread(
 
 
 def pruned(loop: Loop, wanted: Flags) -> tuple[Loop, list[bool], list[bool]]:
-  """Returns the loop that `wanted` needs, and its operands' and results' flags."""
+  """Returns what `wanted` needs: a loop, and which operands and results."""
   results = list(wanted)
   while True:
     jaxpr, operands = partial_eval.dce_jaxpr(loop.step.jaxpr, results)
@@ -148,7 +148,7 @@ def split(loop: Loop, operands: Flags, results: Flags) -> Split:
 
 def separated(
   loop: Loop, unknown: Flags
-) -> tuple[Loop, list[Any], Flags, Flags]:
+) -> tuple[Loop, list[Any], list[bool], list[bool]]:
   """Prepares any loop for `split`.
 
   Returns:

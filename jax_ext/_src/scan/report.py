@@ -6,6 +6,7 @@ from jax.extend import core
 
 from .. import compat
 from .. import explain
+from ..codegen import jaxprs
 from ..codegen import machine
 from ..codegen import pipeline
 from ..codegen import vectorise
@@ -79,7 +80,7 @@ def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
   if choice.kernel and loop.length:
     details += _kernel(loop)
   if saved := [
-    x.aval for x, port in zip(eqn.outvars, loop.results) if port.saved
+    x for x, port in zip(jaxprs.types(eqn.outvars), loop.results) if port.saved
   ]:
     types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in saved)
     details.append(f"saved for the gradient: {types}")

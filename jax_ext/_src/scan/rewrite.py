@@ -67,7 +67,8 @@ def _varied_outside(
   jaxpr = loop.step.jaxpr
   changing = jaxprs.dependent(loop.step, [p != WHOLE for p in loop.operands])
   sliced = {x for x, p in zip(jaxpr.invars, loop.operands) if p == STEPWISE}
-  needed, moved = set(), []
+  needed: set[core.Var] = set()
+  moved: list[core.JaxprEqn] = []
   for eqn in reversed(jaxpr.eqns):
     inputs = jaxprs.variables(eqn.invars)
     cast = (
@@ -170,7 +171,7 @@ def _inside(eqn: core.JaxprEqn, request: Request) -> core.JaxprEqn:
 @compat.cache_while_alive
 def everywhere(closed: Any, request: Request) -> Any:
   """Returns an open or closed jaxpr with its loops replaced, at any depth."""
-  eqns = []
+  eqns: list[core.JaxprEqn] = []
   for eqn in closed.eqns:
     own = replacement(eqn, request) if eqn.primitive.name == "scan" else [eqn]
     if own[-1].primitive is not primitive.scan_p:
@@ -183,7 +184,7 @@ def call(function: Callable[[], Any], request: Request) -> Any:
   """Returns `function()`, computed with its loops replaced."""
   if jax.config.jax_disable_jit:
     return function()
-  traces = []
+  traces: list[Any] = []
 
   def arrays() -> list[Any]:
     leaves, tree = jax.tree.flatten(function())

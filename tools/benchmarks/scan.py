@@ -1,0 +1,179 @@
+"""Times `jax_ext.scan` beside `lax.scan`, forward and with all gradients."""
+
+import argparse
+from collections.abc import Callable, Sequence
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jax_ext
+from jax_ext._src import native
+from tools.benchmarks import scan_cases
+from tools.benchmarks import timing
+from tools.benchmarks.scan_cases import Case
+
+Function = Callable[..., Any]
+
+_JOBS = ("forward", "training")
+_UNROLL = 8
+# XLA can take minutes to compile the gradient of an unrolled loop.
+_PATIENCE_SECONDS = 30
+# Lanes and steps.
+_SIZES = [(1, 10), (1, 10**6), (3, 10**5), (37, 10), (37, 10**4), (10**5, 10)]
+
+
+class _Compiled(NamedTuple):
+  sampler: timing.Sampler
+  compile_seconds: float
+  temporary_bytes: int
+  results: list[jax.Array]
+
+
+def _for_job(job: str, function: Function, count: int) -> Function:
+  if job == "forward":
+    return function
+  return jax.grad(lambda *a: jnp.square(function(*a)).mean(), range(count))
+
+
+def _compile(function: Function, args: Sequence[jax.Array]) -> _Compiled:
+  start = time.perf_counter()
+  compiled: Any = jax.jit(function).lower(*args).compile()
+  seconds = time.perf_counter() - start
+  native.module("cpu").take_peak_scratch_bytes()
+  results = jax.tree.leaves(jax.block_until_ready(compiled(*args)))
+  temporary = native.module("cpu").take_peak_scratch_bytes()
+  temporary += compiled.memory_analysis().temp_size_in_bytes
+  sampler = timing.sampler(lambda: jax.block_until_ready(compiled(*args)))
+  return _Compiled(sampler, seconds, temporary, results)
+
+
+def _pair(
+  case: Case, job: str, args: Sequence[jax.Array]
+) -> dict[str, _Compiled]:
+  """Returns both scans, having checked that they agree."""
+  pair = {
+    name: _compile(
+      _for_job(job, functools.partial(case.function, scan), len(args)), args
+    )
+    for name, scan in (("lax.scan", jax.lax.scan), ("ours", jax_ext.scan))
+  }
+  for theirs, ours in zip(*(x.results for x in pair.values())):
+    # Over a million steps, lax.scan's own sums drift by about 1%.
+    assert jnp.linalg.norm(ours - theirs) <= 0.03 * jnp.linalg.norm(theirs)
+  return pair
+
+
+def _unrolled(case: Case, job: str) -> Function:
+  scan = functools.partial(jax.lax.scan, unroll=_UNROLL)
+  return _for_job(job, functools.partial(case.function, scan), len(case.shapes))
+
+
+def _unrolls_in_time(name: str, job: str) -> bool:
+  command = [sys.executable, __file__, "--probe", job, name]
+  env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+  try:
+    subprocess.run(command, env=env, check=True, timeout=_PATIENCE_SECONDS)
+  except subprocess.TimeoutExpired:
+    return False
+  return True
+
+
+def _copy(args: Sequence[jax.Array], result: jax.Array) -> Function:
+  """Returns what reads a loop's sequences, and writes an array like its own."""
+  chosen = [i for i, x in enumerate(args) if x.shape == result.shape]
+  return lambda *args: sum((args[i] for i in chosen), jnp.float32(1))
+
+
+def _medians(compiled: dict[str, _Compiled]) -> dict[str, float]:
+  return timing.medians({name: x.sampler for name, x in compiled.items()})
+
+
+def _cases(names: Sequence[str], job: str) -> None:
+  peers = ["lax.scan", f"unroll={_UNROLL}", "associative"]
+  peers += ["copy"] * (job == "forward")
+  rows = [["Case", *peers, "ours", "Speed-up", "Temporaries, MB", "Compile, s"]]
+  ratios = []
+  for name in names:
+    case = scan_cases.CASES[name]
+    args = case.arguments()
+    compiled = _pair(case, job, args)
+    both = list(compiled.values())
+    if _unrolls_in_time(name, job):
+      compiled[peers[1]] = _compile(_unrolled(case, job), args)
+    if case.parallel:
+      compiled[peers[2]] = _compile(
+        _for_job(job, case.parallel, len(args)), args
+      )
+    if job == "forward" and name in ("spiking", "min_gru", "lru"):
+      compiled["copy"] = _compile(_copy(args, both[0].results[0]), args)
+    times = _medians(compiled)
+    ratios.append(times["lax.scan"] / times["ours"])
+    rows.append(
+      [
+        name,
+        *(timing.milliseconds(times.get(x)) for x in (*peers, "ours")),
+        f"{ratios[-1]:.1f}x",
+        " / ".join(f"{x.temporary_bytes / 1e6:.1f}" for x in both),
+        " / ".join(f"{x.compile_seconds:.1f}" for x in both),
+      ]
+    )
+  print(f"{job.capitalize()}, in ms:\n\n{timing.markdown_table(rows)}\n")
+  print(
+    f"Geometric mean: {statistics.geometric_mean(ratios):.1f}x\n", flush=True
+  )
+
+
+def _sweep(names: Sequence[str]) -> None:
+  cells: dict[str, list[str]] = {}
+  ratios: dict[str, list[float]] = {job: [] for job in _JOBS}
+  longest = 0.0
+  for lanes, steps in _SIZES:
+    for name, case in scan_cases.resized(lanes, steps).items():
+      if names and name not in names:
+        continue
+      for job in _JOBS:
+        pair = _pair(case, job, case.arguments())
+        times = _medians(pair)
+        ratios[job].append(times["lax.scan"] / times["ours"])
+        longest = max(longest, pair["ours"].compile_seconds)
+      cell = " / ".join(f"{x[-1]:.1f}" for x in ratios.values())
+      cells.setdefault(name, []).append(cell)
+  rows = [["Lanes x steps", *(f"{n:,} x {t:,}" for n, t in _SIZES)]]
+  rows += [[name, *row] for name, row in cells.items()]
+  print(f"Speed-up, forward / training:\n\n{timing.markdown_table(rows)}\n")
+  means = (f"{statistics.geometric_mean(x):.1f}x" for x in ratios.values())
+  print(
+    f"Geometric means: {' / '.join(means)}. Longest compile: {longest:.1f} s."
+  )
+
+
+def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("names", nargs="*", help="the cases to run; default all")
+  parser.add_argument(
+    "--sweep", action="store_true", help="other loops and sizes"
+  )
+  parser.add_argument("--probe", choices=_JOBS, help=argparse.SUPPRESS)
+  options = parser.parse_args()
+  known = scan_cases.resized(1, 1) if options.sweep else scan_cases.CASES
+  if unknown := set(options.names) - set(known):
+    parser.error(f"no case named {sorted(unknown)}; there are {list(known)}")
+  if options.probe:
+    case = scan_cases.CASES[options.names[0]]
+    jax.jit(_unrolled(case, options.probe)).lower(*case.arguments()).compile()
+  elif options.sweep:
+    _sweep(options.names)
+  else:
+    for job in _JOBS:
+      _cases(options.names or list(known), job)
+
+
+if __name__ == "__main__":
+  main()
