@@ -33,7 +33,7 @@ WEEKS_PER_YEAR, HARMONICS, STEPS = 365.25 / 7, 3, 300
 
 def load_co2() -> jax.Array:
   """Returns each week's CO2 in ppmv, or NaN if there was no reading."""
-  return jnp.asarray(np.genfromtxt(DATA, delimiter=",", usecols=1))
+  return jnp.asarray(np.genfromtxt(DATA, delimiter=",")[:, 1])
 
 
 def transition_matrix() -> jax.Array:

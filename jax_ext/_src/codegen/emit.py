@@ -9,6 +9,7 @@ from . import expression
 from . import llvm_ir
 from . import memory
 from .allocate import Allocation
+from .allocate import CACHE_LINE
 from .allocate import Storage
 from .llvm_ir import Vector
 from .memory import Pointer
@@ -25,6 +26,13 @@ from .program import Order
 
 # An i64: a constant, or the name of a value.
 Integer = int | str
+
+# A task walks a short run of each step's slice and then jumps, which the CPU's
+# prefetcher cannot follow unless the slices are smaller than this.
+_PREFETCHED_STRIDE = 512
+# How far ahead to ask for memory.
+_PREFETCH_BYTES = 2048
+_MAX_PREFETCH_STEPS = 8
 
 _FOLDED = {
   "add": lambda a, b: a + b,
@@ -209,6 +217,30 @@ class _Task:
         pointer += self._integer("mul", value, stride)
     return pointer + constant, steps
 
+  def _prefetch(
+    self, array: Array, at: Pointer, steps: Mapping[Axis, int]
+  ) -> None:
+    """Asks for the vectors that a later step will touch in place of these."""
+    program, size = self._nest.stage.program, array.dtype.itemsize
+    stride = steps.get(program.time, 0)
+    if array.home is Home.TASK or stride * size < _PREFETCHED_STRIDE:
+      return
+    if not self._widths or program.time in self._widths:
+      return
+    share = size * math.prod(
+      self._nest.extent(a) for a in array.axes if a is not program.time
+    )
+    ahead = min(-(-_PREFETCH_BYTES // share), _MAX_PREFETCH_STEPS)
+    start = stride * (-ahead if program.reverse else ahead)
+    offsets = [0]
+    for axis, width in self._widths.items():
+      offsets = [
+        x + i * steps.get(axis, 0) for x in offsets for i in range(width)
+      ]
+    per_line = CACHE_LINE // size
+    for line in sorted({offset // per_line for offset in offsets}):
+      at.prefetch(start + line * per_line, to_read=array.home is Home.OPERAND)
+
   def _vector(self) -> tuple[Axis | None, int]:
     return next(iter(self._widths.items()), (None, 1))
 
@@ -217,6 +249,7 @@ class _Task:
     if access.array not in self._bases:
       return memory.splat(self._registers[access.array], width)
     pointer, steps = self._locate(access)
+    self._prefetch(access.array, pointer, steps)
     return pointer.load(width, steps.get(axis, 0))  # type: ignore[arg-type]
 
   @contextlib.contextmanager
@@ -240,6 +273,7 @@ class _Task:
       return
     pointer, steps = self._locate(op.result)
     with self._if_owner(op):
+      self._prefetch(op.result.array, pointer, steps)
       pointer.store(x, steps.get(self._vector()[0], 0))  # type: ignore[arg-type]
 
   def _transpose(self, op: Op) -> None:
@@ -251,6 +285,8 @@ class _Task:
     )
     sizes = self._widths[rows], self._widths[columns]
     with self._if_owner(op):
+      self._prefetch(op.operands[0].array, source, steps)
+      self._prefetch(op.result.array, to, to_steps)
       memory.transpose(to, to_steps[columns], source, steps[rows], *sizes)
 
   # Arithmetic.

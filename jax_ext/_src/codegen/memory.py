@@ -32,6 +32,17 @@ class Pointer:
     text = f"getelementptr inbounds {element}, ptr {self.name}, i64 {elements}"
     return Pointer(self.function, self.dtype, self.function.compute(text))
 
+  def prefetch(self, elements: int, *, to_read: bool) -> None:
+    """Asks for a cache line. It may lie outside the array."""
+    f, offset = self.function, elements * self.dtype.itemsize
+    f.module.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+    line = f.compute(f"getelementptr i8, ptr {self.name}, i64 {offset}")
+    # Lines to write wait in L2, and leave L1 to those that are read.
+    level = 3 if to_read else 2
+    f.emit(
+      f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 {level}, i32 1)"
+    )
+
   def load_bits(self, width: int) -> Vector:
     dtype = self._stored
     llvm_type = llvm_ir.vector_type(llvm_ir.element_type(dtype), width)

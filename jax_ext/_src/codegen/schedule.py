@@ -33,6 +33,8 @@ _MAX_CHUNK = 1024
 # Loops are unrolled up to this many instructions, and this many times.
 _UNROLLED_COST = 400
 _MAX_UNROLLED_TRIPS = 16
+# More vectors than this would not stay in registers anyway.
+_MAX_UNROLLED_VECTORS = 4
 # Past this many instructions in all, LLVM takes seconds, so less is unrolled.
 _TASK_COST = 8000
 
@@ -202,7 +204,8 @@ def _unroll(nest: Nest, body: Sequence[Node], limit: float) -> float:
     cost = _unroll(nest, node.body, limit)
     if isinstance(node, For):
       trips = nest.extent(node.axis) // node.width
-      small = trips <= _MAX_UNROLLED_TRIPS and trips * cost <= limit
+      most = _MAX_UNROLLED_TRIPS if node.width == 1 else _MAX_UNROLLED_VECTORS
+      small = trips <= most and trips * cost <= limit
       small &= node.axis is not nest.stage.program.time
       node.unrolled = nest.is_fixed(node.axis) and (trips == 1 or small)
       cost *= (trips if node.unrolled else 1) + bool(

@@ -156,7 +156,9 @@ class _Trial:
     """Returns the cost of moving elements into or out of fresh vectors."""
     if self._written_in.get(access.array) is not Section.RECURRENCE:
       return 0
-    was_vector = any(a in access.array.axes for a in self._written_along[access.array])
+    was_vector = any(
+      a in access.array.axes for a in self._written_along[access.array]
+    )
     if was_vector == (vector in access.keys()):
       return 0
     return _REPACK_COST * self._count(tuple(dict.fromkeys(access.keys())))
