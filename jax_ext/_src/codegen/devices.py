@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from .. import compat
 from ..lax_utils import partitioning
 from . import divide
+from . import elements
 from . import expression
 from . import lanes as lanes_lib
 from . import pipeline
@@ -129,7 +130,10 @@ def run(
   ctx: mlir.LoweringRuleContext, program: Program, *operands: jax.Array
 ) -> list[jax.Array]:
   """Returns the program's results, on the devices that `ctx` compiles for."""
-  values = {b.array: x for b, x in zip(program.operands, operands)}
+  values = {
+    b.array: jax.random.key_data(x) if elements.is_key(x.dtype) else x
+    for b, x in zip(program.operands, operands)
+  }
   if program.ops and len(compat.lowering_manual_groups(ctx)[0]) > 1:
     _run(ctx, program, values)
   elif program.ops:
@@ -138,7 +142,13 @@ def run(
     values.update(
       zip((b.array for b in used.results), pipeline.run(used, args))
     )
-  return [
+  results = [
     values[b.array] if b.array.nbytes else jnp.zeros(b.shape, b.dtype)
     for b in program.results
+  ]
+  return [
+    jax.random.wrap_key_data(x, impl=elements.KEY_IMPL)
+    if elements.is_key(aval.dtype)
+    else x
+    for x, aval in zip(results, ctx.avals_out, strict=True)
   ]

@@ -1,8 +1,9 @@
 """How JAX's dtypes map to the few that programs compute in."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,8 +12,20 @@ from .complex_numbers import Complex
 from .elementwise import narrow_floats
 from .tensors import Tensor
 
+
+class Key(NamedTuple):
+  """The two uint32 words of a Threefry key."""
+
+  high: Any
+  low: Any
+
+
+# What takes two arrays in a program, and a last axis of 2 in XLA's buffer.
+Pair = Complex | Key
 # A jaxpr's value.
-Operand = Tensor | Complex
+Operand = Tensor | Pair
+
+KEY_IMPL = "threefry2x32"
 
 
 class Refusal(Exception):
@@ -27,8 +40,21 @@ def is_complex(dtype: Any) -> bool:
   return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
+def is_key(dtype: Any) -> bool:
+  return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def pair_type(dtype: Any) -> type[Pair] | None:
+  """Returns the kind of pair that holds a value, if it takes one."""
+  return Key if is_key(dtype) else Complex if is_complex(dtype) else None
+
+
 def computed_as(dtype: Any) -> np.dtype:
-  """Returns the dtype that holds a value, or each part of a complex one."""
+  """Returns the dtype that holds a value, or each part of a pair."""
+  if is_key(dtype):
+    if dtype != jax.random.key_dtype(KEY_IMPL):
+      raise Refusal(f"works on {dtype}, and only {KEY_IMPL} keys are supported")
+    return expression.U32
   if isinstance(dtype, np.dtype):
     if is_complex(dtype):
       return np.finfo(dtype).dtype
@@ -46,14 +72,15 @@ def stored_as(dtype: Any) -> np.dtype:
 
 
 def each_part(function: Callable[..., Any], *operands: Any) -> Any:
-  """Applies `function` to real operands, or to each part of complex ones."""
-  if not any(isinstance(x, Complex) for x in operands):
+  """Applies `function` to real operands, or to each part of pairs."""
+  pair = next((type(x) for x in operands if isinstance(x, Pair)), None)
+  if pair is None:
     return function(*operands)
-  parts = [x if isinstance(x, Complex) else (x, x) for x in operands]
-  re, im = (function(*chosen) for chosen in zip(*parts))
-  if isinstance(re, list):
-    return list(map(Complex, re, im))
-  return Complex(re, im)
+  parts = [x if isinstance(x, Pair) else (x, x) for x in operands]
+  first, second = (function(*chosen) for chosen in zip(*parts))
+  if isinstance(first, list):
+    return list(map(pair, first, second))
+  return pair(first, second)
 
 
 def rounded(x: Any, dtype: Any) -> Any:

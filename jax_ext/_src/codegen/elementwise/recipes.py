@@ -30,6 +30,7 @@ from . import logarithm
 from . import narrow_floats
 from . import power
 from . import rounding
+from . import threefry
 from . import trigonometric
 
 RECIPES: dict[str, llvm_ir.Recipe] = {
@@ -105,6 +106,7 @@ RECIPES: dict[str, llvm_ir.Recipe] = {
   "square": arithmetic.square,
   "tan": trigonometric.tan,
   "tanh": exponential.tanh,
+  "threefry": threefry.word,
   "zeta": gamma.zeta,
 }
 
@@ -117,6 +119,7 @@ _TYPICAL: dict[str, tuple[np.dtype | None, Any]] = {
   "narrow": (expression.F32, np.dtype(np.float16)),
   "reduce_precision": (None, (5, 10)),
   "round": (None, 0),
+  "threefry": (expression.U32, threefry.MIXED),
 }
 
 # The first pattern that an instruction matches gives its cost. Integer division
