@@ -48,12 +48,14 @@ std::string OneStage(Entry function, int64_t tasks, int64_t scratch = 0,
               JumpTo(function));
 }
 
-void StoreFloatMode(void* const* buffers, int64_t task, void*, void*) {
+void StoreFloatMode(void* const* buffers, int64_t task, void*, void*,
+                    const cpu::generated::Library*) {
   static_cast<int64_t*>(buffers[0])[task] = _mm_getcsr();
 }
 
 // Multiplies by kCopies, in a way that fails if scratch is not private.
-void Multiply(void* const* buffers, int64_t task, void* shared, void* scratch) {
+void Multiply(void* const* buffers, int64_t task, void* shared, void* scratch,
+              const cpu::generated::Library*) {
   auto* copies = static_cast<volatile int64_t*>(scratch);
   std::fill_n(copies, kCopies, static_cast<int64_t*>(buffers[0])[task]);
   int64_t sum = (reinterpret_cast<intptr_t>(shared) |
@@ -64,7 +66,8 @@ void Multiply(void* const* buffers, int64_t task, void* shared, void* scratch) {
 }
 
 // Adds the even or the odd products.
-void Sum(void* const* buffers, int64_t task, void* shared, void* scratch) {
+void Sum(void* const* buffers, int64_t task, void* shared, void* scratch,
+         const cpu::generated::Library*) {
   int64_t& sum = static_cast<int64_t*>(scratch)[kCopies - 1] = 0;
   for (int64_t i = task; i < kTasks; i += 2) {
     sum += static_cast<int64_t*>(shared)[i];
@@ -154,11 +157,11 @@ TEST(Generated, EveryTaskFlushesDenormalsAndTheCallerDoesNot) {
   }
 }
 
-TEST(Generated, OneTaskLeavesThePoolAlone) {
+TEST(Generated, OneTaskWakesNoThread) {
   struct : ThreadPool {
-    int NumThreads() const override { return ++uses; }
+    int NumThreads() const override { return 4; }
     void Schedule(std::function<void()>) override { ++uses; }
-    mutable int uses = 0;
+    int uses = 0;
   } pool;
   int64_t mode = 0;
   LoadAndRun(OneStage(StoreFloatMode, 1), {&mode}, pool);

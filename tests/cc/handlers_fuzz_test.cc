@@ -190,7 +190,8 @@ FfiCall PoolCall(Dice& dice) {
 Sizes operand_bytes, result_bytes;
 
 // Reads and writes every byte that was declared.
-void TouchAll(void* const* buffers, int64_t, void*, void*) {
+void TouchAll(void* const* buffers, int64_t, void*, void*,
+              const cpu::generated::Library*) {
   uint8_t sum = 0;
   for (int64_t bytes : operand_bytes) {
     const auto* operand = static_cast<const uint8_t*>(*buffers++);

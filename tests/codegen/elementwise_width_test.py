@@ -36,7 +36,8 @@ _WIDTHS = (2, 3, 5, 8, 13, 16, 31, 37, 64) if harness.EXHAUSTIVE else (3,)
 def _names(dtype):
   if dtype.kind != "f":
     return sorted(_INTEGER_ONLY | _ANY_KIND)
-  return sorted(recipes.RECIPES.keys() - _INTEGER_ONLY - {"decode", "encode"})
+  one_type = {"decode", "encode", "threefry"}
+  return sorted(recipes.RECIPES.keys() - _INTEGER_ONLY - one_type)
 
 
 def _apply(names, *args):

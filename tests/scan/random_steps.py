@@ -172,7 +172,7 @@ class _Step:
   def product(self, x):
     if x.ndim == 0:
       return x
-    n, m = x.shape[-1], self.pick([1, 3, 4, 10, 20])
+    n, m = x.shape[-1], self.pick([1, 3, 4, 10, 20, 52, 130])
     if x.ndim > 1 and self.rng.random() < 0.4:
       other = self.fit(self.value(), (*x.shape[:-1], m, n))
       return jnp.einsum("...n,...mn->...m", x, other) / n
@@ -183,9 +183,61 @@ class _Step:
       x @ jnp.sin(self.fit(source, (n, m)) + np.arange(m, dtype=np.float32)) / n
     )
 
+  def places(self, shape, size):
+    """Returns indices for an axis of `size`, some of them out of range."""
+    e = self.pick(self.exact)
+    e = (
+      jnp.resize(e, shape) if self.rng.random() < 0.3 else self.corner(e, shape)
+    )
+    return (e * size * 0.5).astype(jnp.int32)
+
+  def corner(self, e, shape):
+    """Brings `e` to `shape` with no arithmetic, keeping the lanes if it can."""
+    e = e.reshape(e.shape + (1,) * (len(shape) - e.ndim))
+    e = e[(...,) + (0,) * (e.ndim - len(shape))]
+    cuts = [slice(None) if a == b else slice(1) for a, b in zip(e.shape, shape)]
+    return jnp.broadcast_to(e[tuple(cuts)], shape)
+
+  def index(self, x):
+    if (axis := self.axis(x)) is None:
+      return x
+    n = x.shape[axis]
+    one, each = (
+      self.places((), n),
+      self.places((*x.shape[:axis], 2, *x.shape[axis + 1 :]), n),
+    )
+    several = (slice(None),) * axis + (self.places((3,), n),)
+    row = (slice(None),) * axis + (one,)
+    new = lambda at: self.fit(self.value(), x[at].shape)
+    return self.pick(
+      [
+        lambda: x[row],
+        lambda: x[several],
+        lambda: jnp.take_along_axis(x, each, axis, mode="fill", fill_value=0.5),
+        lambda: lax.dynamic_slice_in_dim(x, one, (n + 1) // 2, axis),
+        lambda: lax.dynamic_update_index_in_dim(x, new(row), one, axis),
+        lambda: x.at[row].set(new(row)),
+        lambda: x.at[several].add(
+          new(several), mode=self.pick(["drop", "clip"])
+        ),
+      ]
+    )()
+
+  def loop(self, x):
+    other, combine = self.fit(self.value(), x.shape), self.pick(_PAIRWISE)
+    if (axis := self.axis(x)) is None or self.rng.random() < 0.4:
+      return lax.fori_loop(0, 3, lambda i, h: combine(h / 2, other + i), x)
+    step = lambda h, pair: (0.5 * combine(h, pair[0]), h * jnp.tanh(pair[1]))
+    rows = jnp.moveaxis(x, axis, 0), jnp.moveaxis(other, axis, 0)
+    last, each = lax.scan(
+      step, rows[1][0], rows, reverse=self.pick([False, True])
+    )
+    return self.pick([last, jnp.moveaxis(each, 0, axis)])
+
   def grow(self, count):
     kinds = [self.unary, self.binary, self.binary, self.move, self.move]
     kinds += [self.reduce, self.product, self.select, self.branch, self.extreme]
+    kinds += [self.index, self.index, self.loop]
     for _ in range(count):
       x = self.value()
       result = self.pick(kinds)(x)
@@ -234,6 +286,11 @@ def make(seed, dtype):
             lambda h, u: 0.5 * h + 0.3 * jnp.tanh(u),
             lambda h, u: 0.4 * jnp.sin(u),
             lambda h, u: h + jnp.tanh(u) / length,
+            lambda h, u: (
+              h.at[pool.places((), 2)].set(jnp.sin(u[0]) / 2)
+              if h.ndim
+              else jnp.sin(u)
+            ),
           ]
         )
         new.append(to_front(update(old, term), n, back=True))

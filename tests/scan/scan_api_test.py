@@ -39,9 +39,8 @@ def _prints(h, x):
 
 
 def _waits(h, x):
-  return lax.while_loop(
-    lambda h: h[0] < 9, lambda h: h + 1, h
-  ), h  # Refused here.
+  small = lambda h: h[0] < 9
+  return lax.while_loop(small, lambda h: h + 1, h), h  # Refused here.
 
 
 def _calls_back(h, x):
@@ -192,7 +191,7 @@ class ReportTest(util.ScanTestCase):
         jax.jit(lambda *a: _smooth(*a)).lower(self.normal(3), self.normal(5, 3))
     self.assertEqual(
       re.findall("^=== After (.*)", printed.getvalue(), re.MULTILINE),
-      "translate divide vectorise schedule allocate emit".split(),
+      "translate products divide vectorise schedule allocate emit".split(),
     )
 
   def test_code_does_not_grow_with_the_length_or_the_lanes(self):

@@ -14,8 +14,10 @@ import jax
 import jax.numpy as jnp
 
 import jax_ext
+from jax_ext import rnn
 from jax_ext._src import native
 from tools.benchmarks import scan_cases
+from tools.benchmarks import scan_cells
 from tools.benchmarks import timing
 from tools.benchmarks.scan_cases import Case
 
@@ -42,7 +44,7 @@ def _for_job(job: str, function: Function, count: int) -> Function:
   return jax.grad(lambda *a: jnp.square(function(*a)).mean(), range(count))
 
 
-def _compile(function: Function, args: Sequence[jax.Array]) -> _Compiled:
+def _compile(function: Function, args: Sequence[Any]) -> _Compiled:
   start = time.perf_counter()
   compiled: Any = jax.jit(function).lower(*args).compile()
   seconds = time.perf_counter() - start
@@ -130,6 +132,48 @@ def _cases(names: Sequence[str], job: str) -> None:
   )
 
 
+def _cells() -> None:
+  rows = [
+    [
+      "Case",
+      "lax.scan",
+      "rnn.apply",
+      "ours",
+      "Speed-up",
+      "Over rnn.apply",
+      "Temporaries, MB",
+    ]
+  ]
+  cases = scan_cells.CASES | {
+    f"LSTM, {name}": scan_cells.lstm_case(*shape)
+    for name, shape in scan_cells.LSTM_SHAPES.items()
+  }
+  runs = [(name, case, job) for name, case in cases.items() for job in _JOBS]
+  for name, case, job in [*runs, ("sampling", scan_cells.SAMPLER, "forward")]:
+    args = case.arguments()
+    compiled = _pair(case, job, args)
+    temporaries = " / ".join(
+      f"{x.temporary_bytes / 1e6:.1f}" for x in compiled.values()
+    )
+    if case.function is scan_cells.lstm:
+      apply = lambda *args: rnn.apply(*args, time_major=True)[0]
+      compiled["rnn.apply"] = _compile(
+        _for_job(job, apply, 2), scan_cells.native_lstm(*args)
+      )
+    times = _medians(compiled)
+    native_time = times.get("rnn.apply")
+    rows.append(
+      [
+        f"{name}, {job}",
+        *(timing.milliseconds(times.get(x)) for x in rows[0][1:4]),
+        f"{times['lax.scan'] / times['ours']:.1f}x",
+        f"{times['ours'] / native_time:.2f}x" if native_time else "-",
+        temporaries,
+      ]
+    )
+  print(f"In ms:\n\n{timing.markdown_table(rows)}")
+
+
 def _sweep(names: Sequence[str]) -> None:
   cells: dict[str, list[str]] = {}
   ratios: dict[str, list[float]] = {job: [] for job in _JOBS}
@@ -160,6 +204,7 @@ def main() -> None:
   parser.add_argument(
     "--sweep", action="store_true", help="other loops and sizes"
   )
+  parser.add_argument("--cells", action="store_true", help="large products")
   parser.add_argument("--probe", choices=_JOBS, help=argparse.SUPPRESS)
   options = parser.parse_args()
   known = scan_cases.resized(1, 1) if options.sweep else scan_cases.CASES
@@ -168,6 +213,8 @@ def main() -> None:
   if options.probe:
     case = scan_cases.CASES[options.names[0]]
     jax.jit(_unrolled(case, options.probe)).lower(*case.arguments()).compile()
+  elif options.cells:
+    _cells()
   elif options.sweep:
     _sweep(options.names)
   else:

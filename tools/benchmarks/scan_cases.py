@@ -171,17 +171,21 @@ class Case(NamedTuple):
   Attributes:
     shapes: Those of its arrays, which are standard normal.
     parallel: The same function by `lax.associative_scan`, if it is linear.
+    scales_matrices: Whether matrices are weights, of a variance that keeps a
+      product's near 1.
   """
 
   function: Callable[..., Array]
   shapes: list[tuple[int, ...]]
   parallel: Callable[..., Array] | None = None
+  scales_matrices: bool = False
 
   def arguments(self) -> list[Array]:
     rng = np.random.default_rng(0)
-    return [
-      jnp.asarray(rng.standard_normal(s), jnp.float32) for s in self.shapes
-    ]
+    arrays = [rng.standard_normal(shape) for shape in self.shapes]
+    if self.scales_matrices:
+      arrays = [x / len(x) ** 0.5 if np.ndim(x) == 2 else x for x in arrays]
+    return [jnp.asarray(x, jnp.float32) for x in arrays]
 
 
 CASES = {

@@ -13,6 +13,7 @@ from .program import Access
 from .program import Array
 from .program import Axis
 from .program import Home
+from .program import Offset
 from .program import Op
 
 CACHE_LINE = 64
@@ -117,6 +118,10 @@ def _place(nest: Nest, array: Array, uses: Sequence[_Use], depth: int) -> Place:
 
   def at_fixed_positions(use: _Use) -> bool:
     keys = set(use.access.keys()) - set(widths)
+    if use.op.name in ("product", "pack") or any(
+      isinstance(k, Offset) for k in keys
+    ):
+      return False
     rolled = (x for x in use.loops if isinstance(x, For) and not x.unrolled)
     return not any(
       loop.axis in keys and not _wraps_to_zero(nest, use.access, loop)

@@ -22,7 +22,8 @@ class Launch(NamedTuple):
 
   Attributes:
     name: Its function, `void name(ptr buffers, i64 task, ptr shared, ptr
-      scratch)`. `buffers` holds the operands' and then the results' addresses.
+      scratch, ptr library)`. `buffers` holds the operands' and then the
+      results' addresses. `library.py` calls through the last.
     tasks: How many times to call it, in any order and on any threads.
   """
 

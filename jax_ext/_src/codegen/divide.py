@@ -8,12 +8,14 @@ from . import lanes as lanes_lib
 from . import vectorise
 from .program import Array
 from .program import Axis
+from .program import Clock
 from .program import copy
 from .program import Home
 from .program import Op
 from .program import Order
 from .program import Program
 from .program import Reduction
+from .program import upstream
 from .target import Target
 
 # Waking a thread takes about as long as this many vector instructions.
@@ -27,6 +29,8 @@ _BYTES_PER_INSTRUCTION = 4
 _RESIDENT_BYTES = 24 << 10
 # Shorter runs than this of a streamed array defeat the prefetcher.
 _MIN_RUN = 512
+# Each block streams all the weights at every step, for its rows to share.
+_MIN_PRODUCT_ROWS = 64
 # Partial results may always take this much memory.
 _PARTIAL_BYTES = 1 << 20
 # A block of vectors is a multiple of this, which every vector width divides.
@@ -156,7 +160,7 @@ class _Blocks:
     program = self._program
 
     def share(array: Array) -> int:
-      axes = (a for a in array.axes if a is not program.time)
+      axes = (a for a in array.axes if not isinstance(a, Clock))
       return array.dtype.itemsize * math.prod(
         self.sizes.get(a, a.size) for a in axes
       )
@@ -170,6 +174,11 @@ class _Blocks:
   def fit_cache(self) -> None:
     for axis in self._lanes:
       least = _MIN_RUN if axis in self._contiguous else self._grain(axis)
+      if any(
+        op.name == "product" and axis in op.detail.axes
+        for op in self._program.ops
+      ):
+        least = max(least, _MIN_PRODUCT_ROWS)
       while axis is not self._program.time and (
         (before := self._resident_bytes()) > _RESIDENT_BYTES
         and self.sizes.get(axis, axis.size) >= 2 * least
@@ -180,6 +189,31 @@ class _Blocks:
         if self._resident_bytes() > 0.8 * before:
           self.sizes = old
           break
+
+
+def _packing_apart(
+  program: Program, blocks: Collection[Axis]
+) -> tuple[list[Stage], Program]:
+  """Moves the packing of weights that all tasks share to a stage of its own."""
+  shared = {
+    op.result.array: dataclasses.replace(op.result.array, home=Home.SHARED)
+    for op in program.ops
+    if op.name == "pack" and blocks and not set(op.axes).intersection(blocks)
+  }
+  if not shared:
+    return [], program
+  moved = program.with_arrays(shared)
+  outputs = [
+    op.result.array
+    for op in program.ops
+    if op.result.array.home is not Home.TASK
+  ]
+  packing = upstream(moved.ops, shared.values())
+  main = upstream(moved.ops, outputs, shared.values())
+  return (
+    [Stage(moved.replace(ops=tuple(packing)), (), {}, {})],
+    moved.replace(ops=tuple(main)),
+  )
 
 
 def divide(
@@ -207,12 +241,13 @@ def divide(
     if parts:
       detail = Reduction(op.detail.combine, Order.ANY)
       axes = (*result.axes, *parts)
-      combining.append(Op("reduce", axes, op.result, (shared.whole(),), detail))
+      combining.append(
+        Op("reduce", axes, result.whole(), (shared.whole(),), detail)
+      )
     else:
       combining.append(copy(result, shared))
-  stages = [
-    Stage(program.replace(ops=tuple(first)), tuple(lanes), blocks, numbers)
-  ]
+  packing, main = _packing_apart(program.replace(ops=tuple(first)), blocks)
+  stages = [*packing, Stage(main, tuple(lanes), blocks, numbers)]
   if rest:
     later = program.replace(ops=(*combining, *rest))
     stages += divide(later, target, cores, (*whole, *numbers.values()))

@@ -6,8 +6,10 @@ import math
 from typing import Any
 
 from . import expression
+from . import library
 from . import llvm_ir
 from . import memory
+from . import vectorise
 from .allocate import Allocation
 from .allocate import CACHE_LINE
 from .allocate import Storage
@@ -20,7 +22,10 @@ from .nest import Node
 from .program import Access
 from .program import Array
 from .program import Axis
+from .program import Clock
+from .program import clocks
 from .program import Home
+from .program import Offset
 from .program import Op
 from .program import Order
 
@@ -141,6 +146,10 @@ class _Task:
         self._for(node)
       elif isinstance(node, Chunks):
         self._chunks(node)
+      elif node.name in ("product", "pack"):
+        self._call_library(node)
+      elif node.name == "scatter":
+        self._scatter(node)
       elif len(self._widths) == 2:
         self._transpose(node)
       else:
@@ -154,7 +163,7 @@ class _Task:
       self._counts.get(time, time.size),
     )
     trips = self._integer("udiv", self._integer("add", count, size - 1), size)
-    with self._repeat(trips, program.reverse) as number:
+    with self._repeat(trips, program.time.reverse) as number:
       start = self._integer("mul", number, size)
       self._origins[time] = self._integer("add", origin, start)
       self._counts[time] = self._share(count, start, size)
@@ -221,17 +230,17 @@ class _Task:
     self, array: Array, at: Pointer, steps: Mapping[Axis, int]
   ) -> None:
     """Asks for the vectors that a later step will touch in place of these."""
-    program, size = self._nest.stage.program, array.dtype.itemsize
-    stride = steps.get(program.time, 0)
-    if array.home is Home.TASK or stride * size < _PREFETCHED_STRIDE:
+    # Of the loops that the array is sliced by, the innermost moves on soonest.
+    clock = next((c for c in reversed(clocks(steps)) if c in steps), None)
+    size = array.dtype.itemsize
+    if array.home is Home.TASK or clock is None or clock in self._widths:
       return
-    if not self._widths or program.time in self._widths:
+    if not self._widths or steps[clock] * size < _PREFETCHED_STRIDE:
       return
-    share = size * math.prod(
-      self._nest.extent(a) for a in array.axes if a is not program.time
-    )
+    axes = (a for a in steps if not isinstance(a, Clock))
+    share = size * math.prod(map(self._nest.extent, axes))
     ahead = min(-(-_PREFETCH_BYTES // share), _MAX_PREFETCH_STEPS)
-    start = stride * (-ahead if program.reverse else ahead)
+    start = steps[clock] * (-ahead if clock.reverse else ahead)
     offsets = [0]
     for axis, width in self._widths.items():
       offsets = [
@@ -289,6 +298,50 @@ class _Task:
       self._prefetch(op.result.array, to, to_steps)
       memory.transpose(to, to_steps[columns], source, steps[rows], *sizes)
 
+  def _indexed(self, op: Op, access: Access) -> list[tuple[Pointer, int, int]]:
+    """Returns the pointer, width and stride of each run that offsets name."""
+    axis, width = self._vector()
+    first, steps = self._locate(access)
+    stride = steps.get(axis, 0)  # type: ignore[arg-type]
+    offsets = {
+      self._load(op.operands[key.operand]).convert(expression.I64): step
+      for key, step in steps.items()
+      if isinstance(key, Offset)
+    }
+    apart = vectorise.one_at_a_time(op, axis)
+    runs = []
+    for i in range(width if apart else 1):
+      pointer = first + i * stride
+      for offset, step in offsets.items():
+        pointer += self._integer("mul", self._f.shuffle([i], offset).name, step)  # type: ignore[arg-type]
+      runs.append((pointer, 1 if apart else width, stride))
+    return runs
+
+  def _gather(self, op: Op) -> Vector:
+    runs = self._indexed(op, op.operands[0])
+    return memory.packed([at.load(width, stride) for at, width, stride in runs])
+
+  def _scatter(self, op: Op) -> None:
+    new, valid = map(self._load, op.operands[:2])
+    update: Any = new.convert(op.result.array.dtype)
+    for i, (at, width, stride) in enumerate(self._indexed(op, op.result)):
+      x, mask = (
+        v if v.width == width else self._f.shuffle([i], v)
+        for v in (update, valid)
+      )
+      old = at.load(width, stride)
+      if op.detail.combine != "set":
+        x = expression.apply(op.detail.combine, old, x)  # type: ignore[assignment]
+      at.store(expression.select(mask, x, old), stride)  # type: ignore[arg-type]
+
+  def _call_library(self, op: Op) -> None:
+    located = list(map(self._locate, op.accesses))
+    counts = {
+      axis: 1 if axis in self._positions else self._counts.get(axis, axis.size)
+      for axis in op.detail.axes
+    }
+    library.call(self._f, op, located, counts)
+
   # Arithmetic.
 
   def _compute(self, op: Op) -> Any:
@@ -299,6 +352,8 @@ class _Task:
       return self._iota(op.axes[0], width).convert(dtype)
     if op.name == "fold":
       return self._fold(op).convert(dtype)
+    if op.name == "gather":
+      return self._gather(op)
     args = list(map(self._load, op.operands))
     if op.name == "copy":
       return args[0]
@@ -368,7 +423,7 @@ def emit(
   """
   program = nest.stage.program
   entry = module.function(
-    f"void @{name}(ptr %buffers, i64 %task, ptr %shared, ptr %scratch)"
+    f"void @{name}(ptr %buffers, i64 %task, ptr %shared, ptr %scratch, ptr %library)"
   )
   buffers = [buffer.array for buffer in (*program.operands, *program.results)]
   pointers = {}
@@ -386,9 +441,11 @@ def emit(
   names = {array: f"%array{n}" for n, array in enumerate(pointers)}
   passed = "".join(f", ptr {pointer}" for pointer in pointers.values())
   taken = "".join(f", ptr noalias {name}" for name in names.values())
-  entry.emit(f"call void @{name}_task(i64 %task, ptr %scratch{passed})")
+  entry.emit(
+    f"call void @{name}_task(i64 %task, ptr %library, ptr %scratch{passed})"
+  )
   entry.emit("ret void")
-  parameters = f"i64 %task, ptr noalias align 64 %scratch{taken}"
+  parameters = f"i64 %task, ptr %library, ptr noalias align 64 %scratch{taken}"
   task = module.function(
     f"internal void @{name}_task({parameters})", "noinline"
   )

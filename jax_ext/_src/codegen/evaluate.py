@@ -1,6 +1,7 @@
 """Walks a jaxpr, adding each equation to a program."""
 
 from collections.abc import Sequence
+import itertools
 import math
 from typing import Any
 
@@ -8,22 +9,27 @@ from jax.extend import core
 
 from .. import compat
 from . import elements
+from . import index_rules
+from . import loop as loop_lib
 from . import reduction_rules
 from . import rules
+from . import steps
+from .elements import each_part
 from .elements import Refusal
 from .jaxprs import Obstacle
 from .jaxprs import types
+from .loop import Kind
+from .loop import Loop
+from .program import Clock
+from .steps import ABSENT
 from .tensors import Recorder
 
-_RULES = rules.RULES | reduction_rules.RULES
+_RULES = rules.RULES | reduction_rules.RULES | index_rules.RULES
 _HINTS = {
   "while": "has no fixed length",
   "sort": "sorts",
   "top_k": "sorts",
 }
-
-# Stands for zero in a sum whose first term is added elsewhere.
-ABSENT: Any = object()
 
 
 class Evaluator:
@@ -31,6 +37,17 @@ class Evaluator:
 
   def __init__(self, recorder: Recorder, platform: str, max_ops: int) -> None:
     self._recorder, self._platform, self._max_ops = recorder, platform, max_ops
+    self._clocks: list[Clock] = []
+    self._loop_numbers = itertools.count(1)
+
+  def steps(
+    self, loop: Loop, clock: Clock, operands: Sequence[Any]
+  ) -> list[Any]:
+    """Returns what `steps.run` does."""
+    self._clocks.append(clock)
+    results = steps.run(self._recorder, loop, clock, operands, self.run)
+    self._clocks.pop()
+    return results
 
   def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
     """Returns a jaxpr's results."""
@@ -58,6 +75,8 @@ class Evaluator:
     name = eqn.primitive.name
     if name == "cond":
       return self._cond(eqn, args)
+    if eqn.primitive is loop_lib.scan_p:
+      return self._inner_loop(eqn, args)
     if eqn.effects:
       raise Refusal("has side effects, or talks to other devices")
     if name in rules.IDENTITIES:
@@ -87,6 +106,31 @@ class Evaluator:
         results if eqn.primitive.multiple_results else [results], avals
       )
     ]
+
+  def _inner_loop(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+    loop, _ = loop_lib.loop_of(eqn.params)
+    if not loop.length:
+      results = [rules.full(self._recorder, 0, x) for x in types(eqn.outvars)]
+      for operand, result in loop.carries():
+        results[result] = args[operand]
+      return results
+    number = next(self._loop_numbers)
+    clock = Clock(
+      loop.length, f"t{number}", loop.reverse, tuple(self._clocks), number
+    )
+
+    def each_stepwise(change: Any, ports: Any, values: Any) -> list[Any]:
+      return [
+        each_part(change, clock, port.axis, x)
+        if port.kind is Kind.STEPWISE
+        else x
+        for port, x in zip(ports, values)
+      ]
+
+    operands = each_stepwise(steps.sliced, loop.operands, args)
+    return each_stepwise(
+      steps.stacked, loop.results, self.steps(loop, clock, operands)
+    )
 
   def _branch(self, platforms: Sequence[Sequence[str] | None]) -> int:
     for i, names in enumerate(platforms):

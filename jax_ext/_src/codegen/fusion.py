@@ -1,11 +1,14 @@
 """Groups operations into as few loops as their dependences allow."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 import heapq
 import math
+from typing import NamedTuple
 
 from .program import Array
 from .program import Axis
+from .program import Clock
+from .program import clocks
 from .program import Op
 
 # A loop's axis and width, or None for an operation that needs no more loops.
@@ -135,3 +138,40 @@ def group(
     for members in groups
     if members
   ]
+
+
+class InnerLoop(NamedTuple):
+  """Operations, sorted around those of one loop within a step."""
+
+  clock: Clock
+  before: list[Op]
+  members: list[Op]
+  after: list[Op]
+
+
+def first_inner_loop(
+  ops: Sequence[Op], done: Container[Axis]
+) -> InnerLoop | None:
+  """Finds the loop that runs first, among those whose clocks are not `done`."""
+  own = [
+    next((c for c in clocks(op.axes) if c not in done), None) for op in ops
+  ]
+  clock = min(filter(None, own), key=lambda c: c.number, default=None)
+  if clock is None:
+    return None
+  loop = InnerLoop(clock, [], [], [])
+  last = max(n for n, c in enumerate(own) if c is clock)
+  # What the loop, or anything that has to follow it, has used so far.
+  written: set[Array] = set()
+  touched: set[Array] = set()
+  for n, op in enumerate(ops):
+    waits = op.result.array in touched or any(
+      x.array in written for x in op.operands
+    )
+    if own[n] is None and n < last and not waits:
+      loop.before.append(op)
+      continue
+    (loop.members if own[n] is clock else loop.after).append(op)
+    written.add(op.result.array)
+    touched.update(x.array for x in op.accesses)
+  return loop

@@ -9,12 +9,15 @@ from jax.extend import core
 import numpy as np
 
 from .. import compat
+from . import loop as loop_lib
+from .expansions import trace
 
 # The primitives that just call their jaxpr, once derivatives have been taken.
 CALLS = frozenset(
   """jit closed_call core_call eval_jaxpr custom_jvp_call custom_vjp_call remat2
   checkpoint composite fused""".split()
 )
+_LOOPS = ("scan", loop_lib.scan_p.name)
 
 
 class Obstacle(Exception):
@@ -48,7 +51,19 @@ def _callee(eqn: core.JaxprEqn) -> Any:
   if eqn.primitive.name == "call_hi_primitive":
     expand = functools.partial(compat.expand_high_level, eqn)
     return jax.make_jaxpr(expand)(*(x.aval for x in eqn.invars))
-  return None
+  if eqn.primitive.name == "custom_linear_solve":
+    return eqn.params["jaxprs"].solve
+  return trace.expansion(eqn)
+
+
+def _arguments(eqn: core.JaxprEqn) -> Sequence[Any]:
+  """Returns the operands that an equation passes to its callee."""
+  if eqn.primitive.name != "custom_linear_solve":
+    return eqn.invars
+  # Each of its four functions has constants, and the right-hand side is last.
+  counts = eqn.params["const_lengths"]
+  own = eqn.invars[counts.matvec + counts.vecmat :][: counts.solve]
+  return [*own, *eqn.invars[sum(counts) :]]
 
 
 def _plain_jit(eqn: core.JaxprEqn) -> Any:
@@ -114,13 +129,15 @@ class _Inliner:
     self, eqn: core.JaxprEqn, eqns: list[core.JaxprEqn]
   ) -> list[Any]:
     if (inner := self._callee(eqn)) is not None:
-      return self._call(inner, eqn.invars, eqns, eqn)
+      return self._call(inner, _arguments(eqn), eqns, eqn)
     self._left -= 1
     if self._left < 0:
       why = f"takes the step past the limit of {self._limit} equations"
       raise Obstacle.at(eqn, why)
     if self._hoist and eqn.primitive.name == "cond":
       eqn = self._cond(eqn)
+    elif self._hoist and eqn.primitive.name in _LOOPS and not eqn.effects:
+      eqn = self._loop(eqn)
     eqns.append(eqn.replace(outvars=[core.Var(x.aval) for x in eqn.outvars]))
     return eqns[-1].outvars
 
@@ -142,6 +159,27 @@ class _Inliner:
     passed = [self._constant(value, var.aval) for var, value in inner]
     params = {**eqn.params, "branches": branches}
     return eqn.replace(invars=[*eqn.invars, *passed], params=params)
+
+  def _loop(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
+    """The same for an inner loop, which becomes one of ours."""
+    ours = eqn.primitive is loop_lib.scan_p
+    loop, options = (
+      loop_lib.loop_of(eqn.params) if ours else loop_lib.of_lax_scan(eqn)
+    )
+    outer, self.constants = self.constants, {}
+    args, *rest = self._closed(loop.step, eqn)
+    inner, self.constants = list(self.constants.values()), outer
+    loop = loop.replace(
+      step=compat.rebuilt(
+        loop.step.jaxpr, [*args, *(x for x, _ in inner)], *rest
+      ),
+      operands=loop.operands + (loop_lib.WHOLE,) * len(inner),
+    )
+    return eqn.replace(
+      primitive=loop_lib.scan_p,
+      invars=[*eqn.invars, *(self._constant(x, var.aval) for var, x in inner)],
+      params=loop_lib.params_of(loop, options),
+    )
 
 
 def _inlined(closed: Any, inliner: _Inliner) -> tuple[Any, list[Any]]:
@@ -168,6 +206,14 @@ def flattened(closed: Any, limit: float) -> tuple[Any, list[Any]]:
 def without_jits(closed: Any, limit: float) -> tuple[Any, list[Any]]:
   """The same, but inlines only the calls that mean nothing to JAX."""
   return _inlined(closed, _Inliner(_plain_jit, limit, hoist=False))
+
+
+def is_symbolic(closed: Any) -> bool:
+  """Whether a size in the jaxpr's own equations is not a number."""
+  jaxpr = closed.jaxpr
+  made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
+  shapes = [getattr(var.aval, "shape", ()) for var in (*jaxpr.invars, *made)]
+  return not all(compat.is_constant_dim(n) for shape in shapes for n in shape)
 
 
 def dependent(closed: Any, operands: Sequence[bool]) -> set[core.Var]:
@@ -211,6 +257,8 @@ def structure(closed: Any) -> tuple[Any, ...]:
     params = dict(eqn.params)
     if eqn.primitive.name == "cond":
       params["branches"] = tuple(map(structure, params["branches"]))
+    elif eqn.primitive is loop_lib.scan_p:
+      params["step"] = structure(params["step"])
     operands = tuple(map(atom, eqn.invars))
     parts.append(
       (eqn.primitive, operands, *map(as_key, params.items()), eqn.ctx)

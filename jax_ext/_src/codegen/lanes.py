@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .program import Array
 from .program import Axis
+from .program import clocks
 from .program import downstream
 from .program import Home
 from .program import Op
@@ -25,10 +26,15 @@ def _is_threshold(op: Op) -> bool:
 
 def _tangled(program: Program) -> set[Axis]:
   """Returns the axes along which something is read from another position."""
-  tangled = set()
+  tangled: set[Axis] = set()
   for op in program.ops:
     if op.name == "cumulate":
       tangled.add(op.axes[-1])
+    elif op.name == "pack":
+      tangled.update(op.detail.axes)
+    elif op.name == "scatter" and not op.reduced:
+      tangled.update(set(op.axes).difference(op.result.keys()))
+    tangled.update(clocks(op.axes))
     for array, index in op.accesses:
       for axis, position in zip(array.axes, index):
         if position.plain is not axis:
@@ -56,7 +62,7 @@ def _reductions_end(program: Program, axis: Axis) -> bool:
 
 def find(program: Program) -> list[Axis]:
   """Returns the lanes, outermost in memory first."""
-  tangled = _tangled(program) | {program.time}
+  tangled = _tangled(program)
   depth: dict[Axis, int] = {}
   for op in program.ops:
     for array, _ in op.accesses:

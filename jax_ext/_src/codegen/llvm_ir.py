@@ -20,6 +20,8 @@ Recipe = Callable[..., Value]
 # Each core operation's instruction for floats, signed and unsigned integers.
 _INSTRUCTIONS = {
   "add": ("fadd", "add", "add"),
+  # Cotangents' sum. Zero's sign may change, so that adding zero costs nothing.
+  "add_any": ("fadd nsz", "add", "add"),
   "sub": ("fsub", "sub", "sub"),
   "mul": ("fmul", "mul", "mul"),
   # Integers: the caller rules out a zero divisor and overflow.

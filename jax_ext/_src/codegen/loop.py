@@ -1,10 +1,13 @@
 """What the generator compiles: a step, and how its arrays relate to time."""
 
+from collections.abc import Mapping
 import dataclasses
 import enum
 from typing import Any, NamedTuple
 
 from jax.extend import core
+
+from .. import compat
 
 
 class Kind(enum.Enum):
@@ -58,3 +61,57 @@ class Loop:
         strict=True,
       )
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+  """What a loop and those derived from it share.
+
+  Attributes:
+    name: The user's step, and how this loop was derived from it.
+    is_block: Whether it is a few steps of a longer loop, cut for its gradient.
+  """
+
+  name: str
+  implementation: str | None = None
+  unroll: int = 1
+  is_block: bool = False
+
+  def __repr__(self) -> str:
+    return self.name
+
+  def derived(self, how: str) -> "Options":
+    return dataclasses.replace(self, name=f"{how}({self.name})")
+
+
+# The `scan` package gives it its rules.
+scan_p = core.Primitive("jax_ext_scan")
+scan_p.multiple_results = True
+
+
+def params_of(loop: Loop, options: Options) -> dict[str, Any]:
+  """Spreads a loop out, so that JAX finds its jaxpr among the parameters."""
+  return {**vars(loop), "options": options}
+
+
+def loop_of(params: Mapping[str, Any]) -> tuple[Loop, Options]:
+  fields = dict(params)
+  options = fields.pop("options")
+  return Loop(**fields), options
+
+
+def of_lax_scan(eqn: core.JaxprEqn) -> tuple[Loop, Options]:
+  consts, carries = compat.scan_counts(eqn)
+  sliced, stacked = (
+    len(eqn.invars) - consts - carries,
+    len(eqn.outvars) - carries,
+  )
+  loop = Loop(
+    eqn.params["jaxpr"],
+    (WHOLE,) * consts + (CARRY,) * carries + (STEPWISE,) * sliced,
+    (CARRY,) * carries + (STEPWISE,) * stacked,
+    eqn.params["length"],
+    eqn.params["reverse"],
+  )
+  name = loop.step.jaxpr.debug_info.func_name
+  return loop, Options(name, unroll=eqn.params["unroll"])

@@ -61,10 +61,7 @@ class Pointer:
     elif stride == -1:
       x = f.shuffle(range(width)[::-1], (self + (1 - width)).load_bits(width))
     else:
-      x = Vector(f, self._stored, width, "poison")
-      for i in range(width):
-        element = (self + i * stride).load_bits(1)
-        x = f.vector(x.dtype, width, f"insertelement {x}, {element}, i32 {i}")
+      x = packed([(self + i * stride).load_bits(1) for i in range(width)])
     return x.ne(0) if self.dtype == BOOL else x  # type: ignore[return-value]
 
   def store(self, x: Vector, stride: int) -> None:
@@ -76,6 +73,18 @@ class Pointer:
     else:
       for i in range(x.width):
         (self + i * stride).store_bits(f.shuffle([i], x))
+
+
+def packed(scalars: Sequence[Vector]) -> Vector:
+  """Returns the vector of these elements. A single one may be a vector."""
+  first, width = scalars[0], len(scalars)
+  if width == 1:
+    return first
+  x = Vector(first.builder, first.dtype, width, "poison")
+  for i, element in enumerate(scalars):
+    text = f"insertelement {x}, {element}, i32 {i}"
+    x = first.builder.vector(x.dtype, width, text)
+  return x
 
 
 def splat(x: Vector, width: int) -> Vector:

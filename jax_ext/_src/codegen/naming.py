@@ -3,6 +3,8 @@
 import itertools
 
 from .program import Axis
+from .program import Clock
+from .program import Offset
 from .program import Program
 
 
@@ -29,13 +31,20 @@ def named(program: Program) -> Program:
     return axis
 
   for op in program.ops:
+    keys = {key for access in op.accesses for key in access.keys()}
+    assert all(isinstance(k, Offset) for k in keys.difference(op.axes)), op
     for owner in (op, *(access.array for access in op.accesses)):
       for axis in owner.axes:  # type: ignore[attr-defined]
         owners.setdefault(axis, set()).add(owner)
   for op in program.ops:
     for array, index in op.accesses:
       for axis, position in zip(array.axes, index):
-        if position.plain is None or position.plain.size != axis.size:
+        if (
+          not isinstance(position.plain, Axis)
+          or position.plain.size != axis.size
+        ):
+          continue
+        if isinstance(position.plain, Clock):
           continue
         pair = root(axis), root(position.plain)
         small, large = sorted(pair, key=lambda a: len(owners[a]))

@@ -14,6 +14,7 @@ from . import divide
 from . import emit
 from . import llvm_ir
 from . import machine
+from . import products
 from . import schedule
 from . import vectorise
 from .elementwise.recipes import RECIPES
@@ -45,6 +46,7 @@ def available_cores() -> int:
 
 
 def stages(program: Program, target: Target) -> list[divide.Stage]:
+  program = _after("products", products.with_products(program))
   return divide.divide(program, target, available_cores())
 
 

@@ -20,11 +20,41 @@ class Axis:
     return self.name or f"a{id(self) % 9973}"
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+class Clock(Axis):
+  """The steps of a loop. Its operations run together, one step at a time.
+
+  Attributes:
+    outer: The clocks of the loops around it. Whatever has it has them too.
+    number: Loops side by side run in the order of their numbers.
+  """
+
+  reverse: bool = False
+  outer: tuple["Clock", ...] = ()
+  number: int = 0
+
+
+def clocks(keys: Iterable[Any]) -> tuple[Clock, ...]:
+  """Returns the clocks that something indexed by `keys` has, outermost first."""
+  nests = [(*key.outer, key) for key in keys if isinstance(key, Clock)]
+  return max(nests, key=len, default=())
+
+
+@dataclasses.dataclass(frozen=True)
+class Offset:
+  """In an index, the value of one of the operation's integer operands."""
+
+  operand: int
+
+  def __repr__(self) -> str:
+    return f"operand{self.operand}"
+
+
 class Index(NamedTuple):
   """`offset` plus the sum of `factor * key` over the terms.
 
-  In a program the keys are axes. While it is being built, they may also be the
-  numbers of a tensor's dimensions.
+  In a program the keys are axes and offsets. While it is being built, they may
+  also be the numbers of a tensor's dimensions.
   """
 
   terms: tuple[tuple[Any, int], ...] = ()
@@ -123,13 +153,42 @@ TREE_WIDTH = 16
 
 
 class Reduction(NamedTuple):
-  """The detail of "reduce" and "cumulate". Two operands are multiplied."""
+  """The detail of "reduce", "cumulate" and "scatter"."""
 
   combine: str
   order: Order
 
   def __repr__(self) -> str:
     return f"{self.combine} {self.order.value}"
+
+
+class Matrices(NamedTuple):
+  """The detail of "product" and "pack": the axes that one call covers.
+
+  Attributes:
+    rows: Those of the first operand and the result.
+    depth: Those of both operands.
+    columns: That of the second operand and the result.
+    packed: Whether the second operand is the result of a "pack".
+    accumulates: Whether it adds to its result, as a sum over steps does.
+  """
+
+  rows: tuple[Axis, ...]
+  depth: tuple[Axis, ...]
+  columns: Axis
+  packed: bool = False
+  accumulates: bool = False
+
+  @property
+  def axes(self) -> tuple[Axis, ...]:
+    return (*self.rows, *self.depth, self.columns)
+
+  @property
+  def combine(self) -> str:
+    return "add"
+
+  def __repr__(self) -> str:
+    return f"{list(self.rows)} x {list(self.depth)} x {self.columns}"
 
 
 def identity(combine: str, dtype: np.dtype) -> Any:
@@ -150,9 +209,14 @@ def identity(combine: str, dtype: np.dtype) -> Any:
 class Op:
   """`result = name(*operands)`, at each point of `axes`.
 
-  Besides the elementwise operations there are "constant", "iota", "copy",
-  "reduce" over the axes that the result lacks, and "cumulate" along the last
-  axis.
+  Besides the elementwise operations, "constant", "iota" and "copy", there are:
+
+  - "reduce", of one operand or the product of two, over what the result lacks.
+  - "cumulate", along the last axis.
+  - "gather", of its first operand. The others are its offsets.
+  - "scatter", which combines its first operand into the result, wherever its
+    second is true. In any order, it is a sum into zeros, and so a reduction.
+  - "product" and "pack", which call the native library's matrix product.
   """
 
   name: str
@@ -167,10 +231,19 @@ class Op:
 
   @property
   def reduced(self) -> tuple[Axis, ...]:
-    if self.name != "reduce":
+    sums = self.name == "scatter" and self.detail.order is Order.ANY
+    if not sums and self.name not in ("reduce", "product"):
       return ()
     kept = set(self.result.keys())
     return tuple(axis for axis in self.axes if axis not in kept)
+
+  @property
+  def advances(self) -> Clock | None:
+    """The loop whose next step reads the result, which is then a state."""
+    own = clocks(self.axes)
+    if self.name not in ("copy", "scatter") or not own or self.reduced:
+      return None
+    return None if own[-1] in self.result.keys() else own[-1]
 
   def replace(self, **changes: Any) -> "Op":
     return dataclasses.replace(self, **changes)
@@ -209,28 +282,42 @@ class Buffer(NamedTuple):
 class Program:
   """Operations in an order in which they can run.
 
-  Those that have the axis `time` run once for each step, all together. A state
-  is an array without that axis which they write, for the next step to read.
+  Attributes:
+    time: The clock of the outermost loop.
   """
 
   ops: tuple[Op, ...]
   operands: tuple[Buffer, ...]
   results: tuple[Buffer, ...]
-  time: Axis
-  reverse: bool = False
+  time: Clock
 
   def replace(self, **changes: Any) -> "Program":
     return dataclasses.replace(self, **changes)
 
-  def writes_state(self, op: Op) -> bool:
-    timed = self.time in op.axes and self.time not in op.result.array.axes
-    return timed and op.name == "copy"
-
   def states(self) -> list[Array]:
-    return [op.result.array for op in self.ops if self.writes_state(op)]
+    """Returns the arrays that one step of the outermost loop leaves the next."""
+    return [op.result.array for op in self.ops if op.advances is self.time]
 
   def axes(self) -> list[Axis]:
     return list(dict.fromkeys(axis for op in self.ops for axis in op.axes))
+
+  def with_arrays(self, homes: Mapping[Array, Array]) -> "Program":
+    """Returns a copy in which arrays give way to others with no more axes."""
+
+    def moved(access: Access) -> Access:
+      home = homes.get(access.array)
+      if home is None:
+        return access
+      indices = dict(zip(access.array.axes, access.indices))
+      return Access(home, tuple(indices[axis] for axis in home.axes))
+
+    ops = (
+      op.replace(
+        result=moved(op.result), operands=tuple(map(moved, op.operands))
+      )
+      for op in self.ops
+    )
+    return self.replace(ops=tuple(ops))
 
   def renamed(self, axes: Mapping[Axis, Axis]) -> "Program":
     """Returns a copy in which axes are replaced."""
@@ -260,11 +347,7 @@ class Program:
       for op in self.ops
     )
     return Program(
-      ops,
-      buffers(self.operands),
-      buffers(self.results),
-      axes.get(self.time, self.time),
-      self.reverse,
+      ops, buffers(self.operands), buffers(self.results), self.time
     )
 
   def __str__(self) -> str:

@@ -18,17 +18,12 @@ from .jaxprs import operand_type
 from .jaxprs import result_type
 from .jaxprs import types
 from .program import Index
+from .rules import for_dtype
 from .rules import Rule
 from .tensors import in_order
 from .tensors import Part
 from .tensors import Recorder
 from .tensors import Tensor
-
-_FOR_BOOL = {"add": "or", "mul": "and", "max": "or", "min": "and"}
-
-
-def _combiner(name: str, x: Any) -> str:
-  return _FOR_BOOL.get(name, name) if x.dtype == expression.BOOL else name
 
 
 def _check_unordered(eqn: core.JaxprEqn) -> None:
@@ -83,7 +78,7 @@ def _reduce(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
 
   def one_part(part: Tensor) -> Tensor:
     factors = part.factors if part.may_contract and name == "add" else [part]
-    return recorder.reduce(_combiner(name, part), factors, dims)
+    return recorder.reduce(for_dtype(name, part.dtype), factors, dims)
 
   return elements.rounded(each_part(one_part, x), result.dtype)
 
@@ -94,7 +89,7 @@ def _position(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
     raise Refusal("works on complex numbers")
   (dim,) = eqn.params["axes"]
   others = [d for d in range(len(x.shape)) if d != dim]
-  best = recorder.reduce(_combiner(name, x), [x], [dim])
+  best = recorder.reduce(for_dtype(name, x.dtype), [x], [dim])
   wins = x.eq(best.broadcast(x.shape, others))
   if x.dtype.kind == "f":
     wins |= x.ne(x)
@@ -115,7 +110,9 @@ def _cumulate(name: str, recorder: Recorder, eqn: core.JaxprEqn, x: Any) -> Any:
       raise Refusal("works on complex numbers")
     x = _running(name, x, dim)
   else:
-    x = each_part(lambda p: recorder.cumulate(_combiner(name, p), p, dim), x)
+    x = each_part(
+      lambda p: recorder.cumulate(for_dtype(name, p.dtype), p, dim), x
+    )
   return elements.rounded(each_part(flip, x), result_type(eqn).dtype)
 
 

@@ -11,11 +11,14 @@ import numpy as np
 from . import complex_numbers
 from . import elements
 from . import expression
+from . import key_rules
 from . import shape_rules
 from .complex_numbers import Complex
 from .elements import each_part
+from .elements import Key
 from .elements import Refusal
 from .elementwise.recipes import RECIPES
+from .expansions import linalg
 from .jaxprs import operand_type
 from .jaxprs import result_type
 from .jaxprs import types
@@ -28,12 +31,11 @@ Rule = Callable[..., Any]
 # These only inform JAX's transformations, or XLA.
 IDENTITIES = frozenset(
   """copy stop_gradient name optimization_barrier sharding_constraint reshard
-  layout_constraint pvary stage mesh_cast""".split()
+  layout_constraint pvary stage mesh_cast device_put""".split()
 )
 _CORE = "add sub mul and or xor eq ne lt le gt ge".split()
-_NOT_PRIMITIVES = (
-  "convert copysign decode encode hypot logaddexp muladd narrow".split()
-)
+_NOT_PRIMITIVES = """convert copysign decode encode hypot logaddexp muladd
+  narrow threefry""".split()
 _FOR_BOOL = {"add": "or", "sub": "xor", "mul": "and", "max": "or", "min": "and"}
 _DETAILS: dict[str, Callable[..., Any]] = {
   "integer_pow": lambda y, **_: int(y),
@@ -50,11 +52,18 @@ _EXACT = frozenset("neg abs sign max min floor ceil".split())
 def full(recorder: Recorder, number: Any, aval: Any) -> Any:
   """Returns a constant of JAX's type `aval`."""
   held = elements.computed_as(aval.dtype)
+  if elements.is_key(aval.dtype):
+    return Key(*[recorder.full(number, held, aval.shape)] * 2)
   value = np.asarray(number).astype(aval.dtype)
   if elements.is_complex(aval.dtype):
     parts = value.real, value.imag
     return Complex(*(recorder.full(x, held, aval.shape) for x in parts))
   return recorder.full(value, held, aval.shape)
+
+
+def for_dtype(name: str, dtype: np.dtype) -> str:
+  """Returns the operation that `name` is on elements of this dtype."""
+  return _FOR_BOOL.get(name, name) if dtype == expression.BOOL else name
 
 
 def _apply(name: str, *args: Any, detail: Any = None) -> Any:
@@ -64,9 +73,12 @@ def _apply(name: str, *args: Any, detail: Any = None) -> Any:
       raise Refusal("works on complex numbers")
     extra = () if detail is None else (detail,)
     return complex_numbers.RULES[name](*args, *extra)
-  if args[0].dtype == expression.BOOL:
-    name = _FOR_BOOL.get(name, name)
-  return expression.apply(name, *args, detail=detail)
+  if isinstance(args[0], Key):
+    if name not in ("eq", "ne"):
+      raise Refusal("works on keys")
+    high, low = (expression.apply(name, *words) for words in zip(*args))
+    return high & low if name == "eq" else high | low
+  return expression.apply(for_dtype(name, args[0].dtype), *args, detail=detail)
 
 
 def _elementwise(name: str, _: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
@@ -104,6 +116,19 @@ def _narrow_fma(dtype: Any, *args: Any) -> Any:
 _NARROW: dict[str, Rule] = {"nextafter": _narrow_nextafter, "fma": _narrow_fma}
 
 
+def _fma(recorder: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
+  if "levels" not in eqn.params:
+    return _elementwise("fma", recorder, eqn, *args)
+  # In `prims.fma`, an operand lacks the axes of the `vmap`s that skip it.
+  levels, shape = eqn.params["levels"], result_type(eqn).shape
+  spread = []
+  for i, x in enumerate(args):
+    mapped = [dim for dim, level in enumerate(levels) if level.operands[i]]
+    own = range(len(levels), len(shape))
+    spread.append(x.broadcast(shape, [*mapped, *own]))
+  return [_elementwise("fma", recorder, eqn, *spread)]
+
+
 def _marked(x: Any) -> bool:
   return isinstance(x, Tensor) and x.may_contract
 
@@ -116,6 +141,8 @@ def _sum(
   if _marked(y):
     a, b = y.factors
     return _apply("muladd", a if name == "add" else -a, b, x)
+  if eqn.primitive.name == "add_any" and isinstance(x, Tensor):
+    name = "add_any"
   return _elementwise(name, recorder, eqn, x, y)
 
 
@@ -191,12 +218,22 @@ def _moved(rule: Rule, _: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
   return each_part(functools.partial(rule, **params), *args)
 
 
+def _unexpanded(_: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
+  (rows, columns), most = linalg.sides(eqn), linalg.MAX_SIZE
+  raise Refusal(
+    f"works on a {rows} x {columns} matrix, and only those up to {most} x "
+    f"{most} are supported"
+  )
+
+
 def _rules() -> dict[str, Rule]:
   names = [*_CORE, *RECIPES, *complex_numbers.RULES]
   names = [name for name in names if name not in _NOT_PRIMITIVES]
   rules: dict[str, Rule] = {
     **{name: functools.partial(_elementwise, name) for name in names},
     **{k: functools.partial(_moved, v) for k, v in shape_rules.RULES.items()},
+    **key_rules.RULES,
+    **dict.fromkeys(linalg.EXPANSIONS, _unexpanded),
   }
   return rules | {
     "add": functools.partial(_sum, "add"),
@@ -207,6 +244,7 @@ def _rules() -> dict[str, Rule]:
     "convert_element_type": _convert,
     "empty": _empty,
     "empty2": _empty,
+    "fma": _fma,
     "fmuladd": _multiply_add,
     "iota": _iota,
     "may_contract": _may_contract,

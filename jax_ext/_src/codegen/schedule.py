@@ -15,6 +15,7 @@ from .nest import Node
 from .program import Access
 from .program import Array
 from .program import Axis
+from .program import Clock
 from .program import Home
 from .program import identity
 from .program import Index
@@ -30,6 +31,9 @@ _MAX_FLOAT32_TERMS = 2048
 # The arrays that pass between the sections of a chunk should stay in L1.
 _CHUNK_BYTES = 32 << 10
 _MAX_CHUNK = 1024
+# A product outside the recurrence passes over its weights, or over their
+# gradient, once for each chunk. So a chunk has at least this many rows.
+_PRODUCT_ROWS = {False: 128, True: 256}
 # Loops are unrolled up to this many instructions, and this many times.
 _UNROLLED_COST = 400
 _MAX_UNROLLED_TRIPS = 16
@@ -100,17 +104,29 @@ class _Scheduler:
     )
     limits = [_CHUNK_BYTES // step_bytes] if step_bytes else []
     for op in sections:
-      if time in op.reduced:
+      if time in op.reduced and op.name == "reduce":
         limits.append(_MAX_FLOAT32_TERMS * self.chunk // self._terms(op))
-    if not limits:
+    products = [
+      op.detail
+      for op, at in sections.items()
+      if op.name == "product"
+      and at is not Section.RECURRENCE
+      and time in op.detail.axes
+    ]
+    if not limits and not products:
       return self.chunk
     least = GRAIN if any(time in axes for axes in self._axes.values()) else 1
-    chunk = max(least, min(_MAX_CHUNK, *limits))
+    for matrices in products:
+      along = matrices.depth if matrices.accumulates else matrices.rows
+      rows = math.prod(self._extent(a) for a in along if a is not time)
+      least = max(least, _PRODUCT_ROWS[matrices.accumulates] // rows)
+    chunk = max(least, min([_MAX_CHUNK, *limits]))
     return min(self.chunk, 1 << (chunk.bit_length() - 1))
 
   def _key(self, op: Op, done: frozenset[Axis]) -> fusion.Key:
     """Returns an operation's next loop: time, then lanes, then the others."""
-    left = [axis for axis in op.axes if axis not in done]
+    covered = op.detail.axes if op.name in ("product", "pack") else ()
+    left = [a for a in op.axes if a not in done and a not in covered]
     if not left:
       return None
     axis = min(left, key=lambda a: self._rank.get(a, len(self._rank)))
@@ -167,31 +183,34 @@ class _Scheduler:
   ) -> list[Node]:
     before, inside, after = [], [], []
     for op in ops:
-      if axis in op.reduced or (op.name == "cumulate" and axis is op.axes[-1]):
+      if (op.name == "reduce" and axis in op.reduced) or (
+        op.name == "cumulate" and axis is op.axes[-1]
+      ):
         clear, steps, folds = self._expand(op)
         before.append(clear)
         inside += steps
         after += folds
       else:
         inside.append(op)
-    loop = For(axis, width, self.nest(inside, done | {axis}))
+    reverse = isinstance(axis, Clock) and axis.reverse and width == 1
+    loop = For(axis, width, self.nest(inside, done | {axis}), reverse)
     return [*self.nest(before, done), loop, *self.nest(after, done)]
 
   def nest(self, ops: Sequence[Op], done: frozenset[Axis]) -> list[Node]:
     body: list[Node] = []
+    while inner := fusion.first_inner_loop(ops, done | {self._time}):
+      body += self.nest(inner.before, done)
+      body += self._loop(inner.members, inner.clock, 1, done)
+      ops = inner.after
     for key, members in fusion.group(ops, lambda op: self._key(op, done)):
       body += members if key is None else self._loop(members, *key, done)
     return body
 
   def section(self, section: Section) -> list[Node]:
     ops = [op for op, at in self._vectors.sections.items() if at is section]
-    if section is not Section.RECURRENCE or not ops:
-      return self.nest(ops, frozenset())
-    nodes = self._loop(ops, self._time, 1, frozenset())
-    for node in nodes:
-      if isinstance(node, For) and node.axis is self._time:
-        node.reverse = self._stage.program.reverse
-    return nodes
+    if section is Section.RECURRENCE and ops:
+      return self._loop(ops, self._time, 1, frozenset())
+    return self.nest(ops, frozenset())
 
 
 def _unroll(nest: Nest, body: Sequence[Node], limit: float) -> float:
@@ -206,7 +225,7 @@ def _unroll(nest: Nest, body: Sequence[Node], limit: float) -> float:
       trips = nest.extent(node.axis) // node.width
       most = _MAX_UNROLLED_TRIPS if node.width == 1 else _MAX_UNROLLED_VECTORS
       small = trips <= most and trips * cost <= limit
-      small &= node.axis is not nest.stage.program.time
+      small &= not isinstance(node.axis, Clock)
       node.unrolled = nest.is_fixed(node.axis) and (trips == 1 or small)
       cost *= (trips if node.unrolled else 1) + bool(
         node.axis.size % node.width

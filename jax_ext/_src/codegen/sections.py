@@ -5,6 +5,8 @@ import enum
 
 from . import expression
 from .program import Array
+from .program import Clock
+from .program import clocks
 from .program import downstream
 from .program import Home
 from .program import Op
@@ -24,6 +26,9 @@ class Section(enum.Enum):
 
 # A loop of no more steps than this is one chunk.
 MIN_CHUNK = 16
+# The most steps that are summed with no total in float64. A product adds a whole
+# chunk at a time, and a total as large as its weights is dear.
+_SUMMED_AT_ONCE = {"reduce": MIN_CHUNK, "product": 1 << 14}
 
 
 def _with_total(op: Op, section: Section) -> Iterator[tuple[Op, Section]]:
@@ -34,6 +39,8 @@ def _with_total(op: Op, section: Section) -> Iterator[tuple[Op, Section]]:
   chunk = Array(result.dtype, axes, name=f"{name}_chunk").whole()
   term = Array(wide, axes, name=f"{name}_term").whole()
   total = Array(wide, axes, name=f"{name}_total").whole()
+  if op.name == "product":
+    yield Op("constant", axes, chunk, (), 0), Section.BEFORE
   yield op.replace(result=chunk), section
   yield Op("convert", axes, term, (chunk,), wide), Section.AFTER
   yield Op("constant", axes, total, (), 0), Section.PROLOGUE
@@ -41,56 +48,77 @@ def _with_total(op: Op, section: Section) -> Iterator[tuple[Op, Section]]:
   yield Op("convert", axes, op.result, (total,), result.dtype), Section.EPILOGUE
 
 
+def _timed_sections(program: Program, hoist: bool) -> dict[Op, Section]:
+  timed = [op for op in program.ops if program.time in op.axes]
+  states = set(program.states())
+  serial = [
+    op
+    for op in timed
+    if len(clocks(op.axes)) > 1 or any(x.array in states for x in op.accesses)
+  ]
+  if not serial:
+    return dict.fromkeys(timed, Section.AFTER)
+  results = [op.result.array for op in serial]
+  dependent = {*serial, *downstream(timed, results)}
+  waited_for = dependent.intersection(upstream(timed, results))
+
+  def worth_moving(op: Op) -> bool:
+    result = op.result.array
+    # Storing one step at a time would touch a cache line for each element.
+    along_time = result.home is not Home.TASK and result.axes[-1:] == (
+      program.time,
+    )
+    return hoist or op.name == "product" or (along_time and len(op.axes) > 1)
+
+  moved = [op for op in timed if op not in waited_for and worth_moving(op)]
+  early = [op.result.array for op in moved if op not in dependent]
+  late = [op for op in moved if op in dependent]
+  sections = dict.fromkeys(timed, Section.RECURRENCE)
+  before = set(upstream(timed, early)) - dependent
+  sections.update(dict.fromkeys(before, Section.BEFORE))
+  late += downstream(timed, [op.result.array for op in late])
+  sections.update(dict.fromkeys(late, Section.AFTER))
+  return sections
+
+
 def assign(program: Program, *, hoist: bool) -> dict[Op, Section]:
   """Returns the operations, in order within each section.
 
   Args:
     program: One stage's operations.
-    hoist: Whether work that the next step does not wait for leaves the
+    hoist: Whether all work that the next step does not wait for leaves the
       recurrence. It can then run along time, but its operands and results take
-      a trip through memory.
+      a trip through memory. Large products leave in any case.
   """
-  time, states = program.time, program.states()
-  timed = [op for op in program.ops if time in op.axes]
-  dependent = set(downstream(timed, states))
-  waited_for = dependent.intersection(upstream(timed, states))
-  waited_for.update(
-    op for op in timed if any(x.array in states for x in op.accesses)
-  )
+  time, timed = program.time, _timed_sections(program, hoist)
   sections: dict[Op, Section] = {}
   # What the loop writes, and what has been computed from that.
   final = {op.result.array for op in timed}
   for op in program.ops:
-    if time not in op.axes:
+    if op not in timed:
       late = any(operand.array in final for operand in op.operands)
       sections[op] = Section.EPILOGUE if late else Section.PROLOGUE
       if late:
         final.add(op.result.array)
-      continue
-    result = op.result.array
-    # Storing one step at a time would touch a cache line for each element.
-    along_time = result.home is not Home.TASK and result.axes[-1:] == (time,)
-    if not states or (along_time and len(op.axes) > 1):
-      section = Section.AFTER
-    elif not hoist or op in waited_for:
-      section = Section.RECURRENCE
+    elif time in op.reduced and time.size > _SUMMED_AT_ONCE.get(
+      op.name, time.size
+    ):
+      sections.update(_with_total(op, timed[op]))
     else:
-      section = Section.AFTER if op in dependent else Section.BEFORE
-    if time in op.reduced and time.size > MIN_CHUNK:
-      sections.update(_with_total(op, section))
-    else:
-      sections[op] = section
-  return _after_earlier_writers(sections, states)
+      sections[op] = timed[op]
+  return _with_other_writers(sections, time)
 
 
-def _after_earlier_writers(
-  sections: dict[Op, Section], states: list[Array]
+def _with_other_writers(
+  sections: dict[Op, Section], time: Clock
 ) -> dict[Op, Section]:
-  """Keeps the copies that assemble one array together, and so in order."""
+  """Keeps the operations that fill one array together, and so in order."""
   order = list(Section)
+  looped = {op.result.array for op in sections if time in op.axes}
   latest: dict[Array, Section] = {}
   for op, section in sections.items():
     array = op.result.array
-    if op.name == "copy" and array not in states:
+    carried = array in looped and time not in array.axes
+    if op.name in ("copy", "scatter") and not carried:
       latest[array] = max(section, latest.get(array, section), key=order.index)
   return {op: latest.get(op.result.array, at) for op, at in sections.items()}

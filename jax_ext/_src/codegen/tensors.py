@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 import dataclasses
 import math
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,11 @@ from . import expression
 from .program import Access
 from .program import Array
 from .program import Axis
+from .program import Clock
+from .program import clocks
 from .program import identity
 from .program import Index
+from .program import Offset
 from .program import Op
 from .program import Order
 from .program import Reduction
@@ -50,7 +54,7 @@ class Tensor(expression.Value):
 
   @property
   def timed(self) -> bool:
-    return self.builder.time in self.access.keys()
+    return bool(clocks(self.access.keys()))
 
   def viewed(self, shape: Sequence[int], index: Sequence[Index]) -> "Tensor":
     """Returns the tensor whose element at `p` is this one's at `index(p)`."""
@@ -76,35 +80,50 @@ class Part(NamedTuple):
   indices: Sequence[Index]
 
 
+class Update(NamedTuple):
+  """What a scatter writes, and where.
+
+  Attributes:
+    combine: How, with the old element: a binary operation, or "set".
+    operands: The new elements, whether each is in range, and the offsets.
+    indices: The place of each, in which `Offset(n)` is `operands[n]`.
+  """
+
+  combine: str
+  operands: Sequence[Tensor]
+  indices: Sequence[Index]
+
+
 class Definition(NamedTuple):
   """How an array was made, for rewrites that look upstream.
 
   Attributes:
-    args: Tensors whose dimensions are the operation's axes, time aside, or the
-      parts of an array that was assembled.
-    reduced: The dimensions that are reduced.
+    args: Tensors whose dimensions are the operation's axes, clocks aside. Or the
+      parts of an assembled array, or a scatter's base and update.
+    reduced: The dimensions and clocks that are reduced.
   """
 
   name: str
   args: Sequence[Any]
   shape: Shape
-  reduced: tuple[int, ...] = ()
+  reduced: tuple[Any, ...] = ()
   detail: Any = None
 
 
 class Recorder(expression.Builder):
   """Collects operations, and gives equal ones a single result."""
 
-  def __init__(self, time: Axis) -> None:
-    self.time = time
+  def __init__(self) -> None:
     self.ops: list[Op] = []
     self.definitions: dict[Array, Definition] = {}
     self._known: dict[Any, Array] = {}
 
   def tensor(self, array: Array, shape: Shape, dims: Sequence[int]) -> Tensor:
-    """Views `array`, whose axes other than time lie along `dims`."""
+    """Views `array`, whose axes other than clocks lie along `dims`."""
     rest = iter(dims)
-    keys = (axis if axis is self.time else next(rest) for axis in array.axes)
+    keys = (
+      axis if isinstance(axis, Clock) else next(rest) for axis in array.axes
+    )
     return Tensor(self, Access(array, tuple(map(Index.of, keys))), shape)
 
   def full(self, number: Any, dtype: np.dtype, shape: Shape = ()) -> Tensor:
@@ -143,27 +162,28 @@ class Recorder(expression.Builder):
       shape: The operands' shape.
       detail: What `Op` calls so.
       along: Dimensions to run over in any case, after the others.
-      reduced: Dimensions, and perhaps time, that the result lacks.
+      reduced: Dimensions and clocks that the result lacks.
     """
     keys = {key for x in args for key in x.access.keys()}.union(reduced)
-    timed = self.time in keys
-    dims = [*sorted(keys - {self.time, *along}), *along]
+    steps = clocks(keys)
+    dims = sorted(k for k in keys if isinstance(k, Integral) and k not in along)
+    dims += along
     sizes = tuple(shape[dim] for dim in dims)
     numbered = {dim: Index.of(n) for n, dim in enumerate(dims)}
     accesses = tuple(x.access.substituted(numbered) for x in args)
-    gone = tuple(n for n, dim in enumerate(dims) if dim in reduced)
+    gone: tuple[Any, ...] = tuple(clock for clock in steps if clock in reduced)
+    gone += tuple(n for n, dim in enumerate(dims) if dim in reduced)
     # Bytes tell 0.0 from -0.0, and make NaN equal to itself.
     token = detail.tobytes() if name == "constant" else detail
-    key = name, dtype, token, sizes, gone, self.time in reduced, accesses
+    key = name, dtype, token, sizes, gone, accesses
     if key not in self._known:
       axes = list(map(Axis, sizes))
       kept = [axis for n, axis in enumerate(axes) if n not in gone]
-      clock = [self.time] * timed
-      array = Array(dtype, (*clock * (self.time not in reduced), *kept))
+      array = Array(dtype, (*(c for c in steps if c not in gone), *kept))
       values = dict(enumerate(map(Index.of, axes)))
       operands = tuple(x.substituted(values) for x in accesses)
       self.ops.append(
-        Op(name, (*clock, *axes), array.whole(), operands, detail)
+        Op(name, (*steps, *axes), array.whole(), operands, detail)
       )
       tensors = [Tensor(self, x, sizes) for x in accesses]
       self.definitions[array] = Definition(name, tensors, sizes, gone, detail)
@@ -250,28 +270,79 @@ class Recorder(expression.Builder):
       for dim, size in enumerate(shape)
       if size > 1 and any(varies(dim, part) for part in parts)
     ]
-    clock = [self.time] * any(part.tensor.timed for part in parts)
-    axes = (*clock, *(Axis(shape[dim]) for dim in dims))
+    steps = clocks(key for x, _ in parts for key in x.access.keys())
+    axes = (*steps, *(Axis(shape[dim]) for dim in dims))
     array = Array(parts[0].tensor.dtype, axes)
     kept = [Part(x, [index[dim] for dim in dims]) for x, index in parts]
     for x, index in kept:
-      self.write(Access(array, (*map(Index.of, clock), *index)), x)
+      self.write(Access(array, (*map(Index.of, steps), *index)), x)
     sizes = tuple(shape[dim] for dim in dims)
     self.definitions[array] = Definition("assemble", kept, sizes)
     return self.tensor(array, shape, dims)
 
-  def write(self, to: Access, x: Tensor, *, timed: bool = False) -> None:
-    """Copies `x`, whose dimension numbers `to` is indexed by."""
-    keys = set(to.keys())
+  def blank(
+    self, dtype: np.dtype, shape: Shape, steps: Sequence[Clock]
+  ) -> Tensor:
+    """Returns a new array with these clocks, for `write` to fill."""
+    dims = [dim for dim, size in enumerate(shape) if size != 1]
+    axes = (*steps, *(Axis(shape[dim]) for dim in dims))
+    return self.tensor(Array(dtype, axes), shape, dims)
+
+  def write(
+    self,
+    to: Access,
+    *operands: Tensor,
+    name: str = "copy",
+    detail: Any = None,
+    at_each: Sequence[Clock] = (),
+  ) -> None:
+    """Adds a copy or a scatter. `to` is indexed by the operands' dimensions."""
+    keys = {*to.keys(), *at_each}
+    shape = operands[0].shape
+    if name == "scatter":
+      keys.update(range(len(shape)))
     axes = {
-      dim: Axis(size)
-      for dim, size in enumerate(x.shape)
-      if size > 1 and dim in keys
+      d: Axis(size) for d, size in enumerate(shape) if size > 1 and d in keys
     }
     values = {
-      dim: Index.of(axes[dim]) if dim in axes else Index()
-      for dim in range(len(x.shape))
+      d: Index.of(axes[d]) if d in axes else Index() for d in range(len(shape))
     }
-    clock = [self.time] * (timed or self.time in keys)
-    result, operand = to.substituted(values), x.access.substituted(values)
-    self.ops.append(Op("copy", (*clock, *axes.values()), result, (operand,)))
+    accesses = tuple(x.access.substituted(values) for x in operands)
+    steps = clocks([*keys, *(key for x in accesses for key in x.keys())])
+    result = to.substituted(values)
+    self.ops.append(
+      Op(name, (*steps, *axes.values()), result, accesses, detail)
+    )
+
+  def gather(
+    self,
+    x: Tensor,
+    indices: Sequence[Index],
+    offsets: Sequence[Tensor],
+    shape: Shape,
+  ) -> Tensor:
+    """Returns `x` at `indices`, in which `Offset(n)` is `offsets[n - 1]`."""
+    source = Tensor(self, x.viewed(shape, indices).access, shape)
+    if not any(isinstance(key, Offset) for key in source.access.keys()):
+      return source
+    return self.compute("gather", x.dtype, [source, *offsets], shape)
+
+  def scatter(
+    self, base: Tensor, update: Update, summed: Sequence[Clock] = ()
+  ) -> Tensor:
+    """Returns `base` with an update, or those of all steps of `summed`."""
+    read = (base, *update.operands)
+    steps = clocks([*summed, *(key for x in read for key in x.access.keys())])
+    result = self.blank(
+      base.dtype, base.shape, [c for c in steps if c not in summed]
+    )
+    self.write(result.access, base)
+    place = result.viewed(update.operands[0].shape, update.indices).access
+    detail = Reduction(update.combine, Order.ANY if summed else Order.SEQUENCE)
+    self.write(
+      place, *update.operands, name="scatter", detail=detail, at_each=steps
+    )
+    self.definitions[result.access.array] = Definition(
+      "scatter", (base, update), base.shape, tuple(summed)
+    )
+    return result

@@ -5,12 +5,16 @@ linear operations in between. Summing over time first lets each task keep one
 partial sum of its own, and leaves the rest to be done once.
 """
 
+from numbers import Integral
 from typing import Any
 
 from . import expression
 from .program import Array
+from .program import Clock
+from .program import clocks
 from .program import Order
 from .program import Reduction
+from .shape_rules import reshape
 from .tensors import Definition
 from .tensors import Part
 from .tensors import Recorder
@@ -21,74 +25,116 @@ _MAX_DEPTH = 60
 
 
 class Totals:
-  """Adds sums over time to a program.
+  """Adds sums over the steps of one loop to a program.
 
   Attributes:
-    skip_rounding: Whether a narrow float's rounding counts as linear. That
+    skip_rounding: Whether rounding to a narrower float counts as linear. That
       suits gradients, where it only loses accuracy.
   """
 
-  def __init__(self, recorder: Recorder, *, skip_rounding: bool) -> None:
-    self._recorder, self.skip_rounding = recorder, skip_rounding
+  def __init__(
+    self, recorder: Recorder, clock: Clock, *, skip_rounding: bool
+  ) -> None:
+    self._recorder, self._clock = recorder, clock
+    self.skip_rounding = skip_rounding
     self._totals: dict[Array, Tensor] = {}
-    # The arrays that are linear in a reduction's result.
+    # The arrays that are linear in the result of a reduction or a scatter.
     self._movable: set[Array] = set()
     for array, made in recorder.definitions.items():
-      sums = made.name == "reduce" and made.detail.combine == "add"
-      if sums or any(map(self._is_movable, self._linear_operands(made))):
+      if (
+        _is_sum(made)
+        or self._scatters_a_sum(made)
+        or any(map(self._is_movable, self._linear_operands(made)))
+      ):
         self._movable.add(array)
 
+  def _varies(self, x: Tensor) -> bool:
+    return self._clock in clocks(x.access.keys())
+
   def _is_movable(self, x: Tensor) -> bool:
-    return x.timed and x.access.array in self._movable
+    return self._varies(x) and x.access.array in self._movable
+
+  def _scatters_a_sum(self, made: Definition) -> bool:
+    """Whether an array is a few terms among zeros, as a lookup's gradient is."""
+    if made.name != "scatter":
+      return False
+    base, update = made.args
+    fill = self._recorder.definitions.get(base.access.array)
+    if fill is None or fill.name != "constant" or fill.detail != 0:
+      return False
+    # One window, whose elements cannot overwrite each other.
+    single = not any(
+      isinstance(k, Integral)
+      for x in update.operands[1:]
+      for k in x.access.keys()
+    )
+    placed = {key for index in update.indices for key, _ in index.terms}
+    sizes = update.operands[0].shape
+    single &= all(dim in placed for dim, size in enumerate(sizes) if size > 1)
+    return update.combine == "add" or (update.combine == "set" and single)
 
   def _linear_operands(self, made: Definition) -> list[Tensor]:
     """Returns the operands whose totals give the result's, if any do."""
     name, args = made.name, list(made.args)
     if name == "assemble":
       return [part.tensor for part in args]
-    if name in ("add", "sub", "neg") or (
-      name == "narrow" and self.skip_rounding
+    if name in ("add", "add_any", "sub", "neg", "muladd"):
+      return args
+    if name == "narrow" or (
+      name == "convert" and made.detail.kind == args[0].dtype.kind == "f"
     ):
-      return args
-    if name == "convert" and made.detail.kind == args[0].dtype.kind == "f":
       return args if self.skip_rounding else []
-    if name == "div" and args[0].dtype.kind == "f" and not args[1].timed:
+    if (
+      name == "div" and args[0].dtype.kind == "f" and not self._varies(args[1])
+    ):
       return args[:1]
-    if name == "muladd":
-      return args
-    timed = [x for x in args if x.timed]
-    if name == "mul" or (name == "reduce" and made.detail.combine == "add"):
-      return timed if len(timed) == 1 else []
+    if name == "mul" or (_is_sum(made) and not clocks(made.reduced)):
+      varying = list(filter(self._varies, args))
+      return varying if len(varying) == 1 else []
     return []
 
   def of(self, x: Tensor, depth: int = 0) -> Tensor:
     """Returns the sum of `x` over all steps."""
-    time, array = self._recorder.time, x.access.array
-    if not x.timed:
+    if not self._varies(x):
+      return self._sum([x], x.shape, ())
+    array = x.access.array
+    if self._clock not in array.axes:  # A slice of an array from outside.
       return self._sum([x], x.shape, ())
     if array not in self._totals:
       self._totals[array] = self._of_array(array, depth + 1)
-    index = [i for i, a in zip(x.access.indices, array.axes) if a is not time]
-    return self._totals[array].viewed(x.shape, index)
+    pairs = zip(x.access.indices, array.axes)
+    indices = [index for index, axis in pairs if not isinstance(axis, Clock)]
+    return self._totals[array].viewed(x.shape, indices)
 
-  def _sum(self, factors: Any, shape: Any, dims: tuple[int, ...]) -> Tensor:
+  def _sum(self, factors: Any, shape: Any, dims: tuple[Any, ...]) -> Tensor:
     return self._recorder.compute(
       "reduce",
       factors[0].dtype,
       factors,
       shape,
       detail=Reduction("add", Order.ANY),
-      reduced=[self._recorder.time, *dims],
+      reduced=[self._clock, *dims],
     )
+
+  def _scattered(self, made: Definition, shape: tuple[int, ...]) -> Any:
+    base, update = made.args
+    wide = expression.F64 if base.dtype.kind == "f" else base.dtype
+    total = self._recorder.scatter(
+      self._recorder.full(0, wide, base.shape),
+      update._replace(combine="add"),
+      (self._clock, *made.reduced),
+    )
+    return reshape(total, shape=shape).convert(base.dtype)
 
   def _of_array(self, array: Array, depth: int) -> Tensor:
     recorder = self._recorder
-    shape = tuple(a.size for a in array.axes if a is not recorder.time)
+    shape = tuple(a.size for a in array.axes if not isinstance(a, Clock))
     made = recorder.definitions.get(array, Definition("", (), shape))
+    if self._scatters_a_sum(made):
+      return self._scattered(made, shape)
     linear = self._linear_operands(made) if depth < _MAX_DEPTH else []
     if not any(map(self._is_movable, linear)):
-      sums = made.name == "reduce" and made.detail.combine == "add"
-      if sums or made.name == "mul":
+      if _is_sum(made) or made.name == "mul":
         return self._sum(made.args, made.shape, made.reduced)
       whole = recorder.tensor(array, shape, range(len(shape)))
       return self._sum([whole], shape, ())
@@ -105,3 +151,7 @@ class Totals:
       return recorder.reduce("add", args, made.reduced)
     result: Any = expression.apply(made.name, *args, detail=made.detail)
     return result
+
+
+def _is_sum(made: Definition) -> bool:
+  return made.name == "reduce" and made.detail.combine == "add"

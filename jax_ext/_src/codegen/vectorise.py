@@ -14,9 +14,12 @@ from .elementwise import recipes
 from .program import Access
 from .program import Array
 from .program import Axis
+from .program import Clock
+from .program import clocks
 from .program import copy
 from .program import describe
 from .program import Home
+from .program import Index
 from .program import Op
 from .program import Order
 from .program import Program
@@ -32,8 +35,10 @@ _CANDIDATES = 6
 
 def instructions(op: Op) -> float:
   """Returns the cost of an operation on one vector."""
-  if op.name in ("constant", "iota", "copy"):
+  if op.name in ("constant", "iota", "copy", "product"):
     return 0.5
+  if op.name in ("gather", "scatter", "pack"):
+    return 2.0
   if op.name in ("reduce", "cumulate", "accumulate", "fold"):
     return recipes.cost(op.detail.combine, op.result.array.dtype)
   return recipes.cost(op.name, op.operands[-1].array.dtype)
@@ -95,6 +100,14 @@ def _unit_step(access: Access, axis: Axis) -> Axis | None:
   return walked[0][0] if len(walked) == 1 and abs(walked[0][1]) == 1 else None
 
 
+def one_at_a_time(op: Op, vector: Axis | None) -> bool:
+  """Whether a gather or scatter has to address each element of a vector."""
+  if op.name not in ("gather", "scatter") or vector is None:
+    return False
+  collides = op.name == "scatter" and vector not in op.result.keys()
+  return collides or any(vector in x.keys() for x in op.operands[1:])
+
+
 class _Trial:
   """Vectorises a stage with one preferred axis."""
 
@@ -109,6 +122,8 @@ class _Trial:
     self._scalar_recurrence = scalar_recurrence
     self._time, self._extent, self._width = program.time, extent, width
     self.result = Vectors(preferred=preferred)
+    # A copy of one of these would be out of date by the next step.
+    self._states = {op.result.array for op in program.ops if op.advances}
     self._written_in: dict[Array, Section] = {}
     self._written_along: dict[Array, tuple[Axis, ...]] = {}
     self._transposed: dict[tuple[Array, Axis, Section], Array] = {}
@@ -123,9 +138,13 @@ class _Trial:
   def _options(self, op: Op, section: Section) -> list[Axis]:
     if section is Section.RECURRENCE and self._scalar_recurrence:
       return []
-    serial = {self._time} if section is Section.RECURRENCE else set()
+    serial: set[Axis] = (
+      set(clocks(op.axes)) if section is Section.RECURRENCE else set()
+    )
     if op.name == "cumulate":
       serial.add(op.axes[-1])
+    elif op.name == "scatter" and not op.reduced:
+      serial.update(set(op.axes).difference(op.result.keys()))
     elif op.reduced and op.detail.order is Order.SEQUENCE:
       serial.update(op.reduced)
     return [a for a in op.axes if a not in serial and self._extent(a) > 1]
@@ -140,6 +159,8 @@ class _Trial:
     self, array: Array, minor: Axis, reader: Section
   ) -> Section | None:
     """Returns where to transpose an array, or None if nowhere is in time."""
+    if array in self._states and reader is not Section.EPILOGUE:
+      return None
     if self._time not in array.axes:
       written = self._written_in.get(array, Section.PROLOGUE)
       return written if written is Section.PROLOGUE else reader
@@ -161,7 +182,8 @@ class _Trial:
     )
     if was_vector == (vector in access.keys()):
       return 0
-    return _REPACK_COST * self._count(tuple(dict.fromkeys(access.keys())))
+    axes = {key: None for key in access.keys() if isinstance(key, Axis)}
+    return _REPACK_COST * self._count(tuple(axes))
 
   def _cost(self, op: Op, section: Section, vector: Axis | None) -> float:
     count = self._count(op.axes, vector)
@@ -173,6 +195,8 @@ class _Trial:
     if vector in op.reduced:
       chunks = 256 if self._time in op.reduced else 1
       cost += self._count(op.result.array.axes) * _FOLD_COST / chunks
+    if one_at_a_time(op, vector):
+      return cost + 2 * self._count(op.axes)
     for access in op.accesses:
       if _walked(access, vector) and not _unit_step(access, vector):
         cost += self._count(op.axes)  # One element at a time.
@@ -237,7 +261,55 @@ class _Trial:
       return other
     return None
 
-  def add(self, op: Op, section: Section) -> None:
+  def _contiguous(self, op: Op, n: int, axis: Axis, section: Section) -> Access:
+    """Returns a product's operand, with `axis` minor whatever that takes."""
+    access = op.operands[n]
+    array, own = access.array, _unit_step(access, axis)
+    assert own is not None
+    if array.home is Home.TASK:
+      self.result.minor.setdefault(array, own)
+    access = self._laid_out(access, axis, section)
+    if not self._mismatched(access, axis):
+      return access
+    steps = [clock for clock in clocks(op.axes) if clock not in array.axes]
+    twin = Array(array.dtype, (*steps, *array.axes), name=f"{array}_{own}")
+    self.result.minor[twin] = own
+    self._record(copy(twin, array), section, (own,))
+    return Access(twin, (*map(Index.of, steps), *access.indices))
+
+  def _add_product(self, op: Op, section: Section) -> None:
+    rows, depth, columns, packed, accumulates = op.detail
+    operands = list(op.operands)
+    if op.name == "pack":
+      # It takes either layout.
+      if self._mismatched(operands[0], depth[0]):
+        operands[0] = self._contiguous(op, 0, columns, section)
+      else:
+        operands[0] = self._contiguous(op, 0, depth[0], section)
+    else:
+      along = rows[0] if accumulates else depth[0]
+      operands[0] = self._contiguous(op, 0, along, section)
+      if not packed:
+        operands[1] = self._contiguous(op, 1, columns, section)
+    moved = [x for x, old in zip(operands, op.operands) if x is not old]
+    self.result.cost += self._count(op.axes, columns) * instructions(op) + sum(
+      _TRANSPOSE_COST * self._count(x.array.axes, self.result.minor[x.array])
+      for x in moved
+    )
+    self._record(op.replace(operands=tuple(operands)), section, ())
+    self._written_along[op.result.array] = (columns,)
+
+  def add_all(self, sections: Mapping[Op, Section]) -> None:
+    for op in sections:
+      if op.name == "product":
+        self.result.minor[op.result.array] = op.detail.columns
+    for op, section in sections.items():
+      if op.name in ("product", "pack"):
+        self._add_product(op, section)
+      else:
+        self._add(op, section)
+
+  def _add(self, op: Op, section: Section) -> None:
     vector = self._choose(op, section)
     self.result.cost += self._cost(op, section, vector)
     for access in op.operands:
@@ -251,7 +323,9 @@ class _Trial:
         self.result.minor.setdefault(access.array, own)
     if other := self._transposes(op, section, vector):
       return self._record(op, section, (other, vector))
-    operands = tuple(self._laid_out(x, vector, section) for x in op.operands)
+    kept = op.name == "gather" and one_at_a_time(op, vector)
+    rest = (self._laid_out(x, vector, section) for x in op.operands[kept:])
+    operands = (*op.operands[:kept], *rest)
     self._record(op.replace(operands=operands), section, (vector,))
 
 
@@ -275,7 +349,8 @@ def vectorise(
     work = math.prod(map(extent, op.axes))
     for axis in op.axes:
       weights[axis] += work * min(extent(axis), width)
-  del weights[program.time]
+  for axis in [a for a in weights if isinstance(a, Clock)]:
+    del weights[axis]
   axes = [axis for axis, _ in weights.most_common(_CANDIDATES)]
 
   def best(hoist: bool, candidates: list[tuple[Axis | None, bool]]) -> Vectors:
@@ -283,8 +358,7 @@ def vectorise(
     results = []
     for preferred, scalar_recurrence in candidates:
       trial = _Trial(program, extent, width, preferred, scalar_recurrence)
-      for op, section in sections.items():
-        trial.add(op, section)
+      trial.add_all(sections)
       results.append(trial.result)
     return min(results, key=lambda result: result.cost)
 

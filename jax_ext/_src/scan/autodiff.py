@@ -6,20 +6,25 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 from jax.interpreters import ad
+from jax.interpreters import partial_eval
 
 from .. import compat
 from ..codegen import contraction
 from ..codegen import jaxprs
 from ..codegen.loop import CARRY
 from ..codegen.loop import Loop
+from ..codegen.loop import loop_of
+from ..codegen.loop import Options
+from ..codegen.loop import params_of
+from ..codegen.loop import scan_p
 from ..lax_utils.stages import is_inexact
 from ..lax_utils.stages import pick
 from ..lax_utils.stages import place
+from . import blocking
 from . import derive
 from . import primitive
 from .derive import Flags
 from .derive import negated
-from .primitive import scan_p
 
 
 def _zeros(avals: Sequence[Any]) -> list[ad.Zero]:
@@ -97,7 +102,7 @@ def _joint(loop: Loop, nonzero: Flags, method: Callable[..., Any]) -> _Joint:
 def _jvp(
   primals: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> tuple[list[Any], list[Any]]:
-  loop, options = primitive.loop_of(params)
+  loop, options = loop_of(params)
   nonzero = [not isinstance(t, ad.Zero) for t in tangents]
   joint = _joint(loop, nonzero, _forward)
   dots = map(ad.instantiate_zeros, pick(tangents, joint.operands))
@@ -109,10 +114,37 @@ def _jvp(
   return results, place(out[len(results) :], joint.results, zeros)
 
 
+def _linearize_in_blocks(
+  loop: Loop,
+  options: Options,
+  length: int,
+  joint: _Joint,
+  primals: Sequence[Any],
+) -> tuple[list[Any], Flags, Sequence[Any], Callable[..., list[Any]]]:
+  active, has_tangent = joint.operands, joint.results
+
+  def function(*chosen: Any) -> Any:
+    operands = place(chosen, active, primals)
+    results = blocking.in_blocks(loop, options, length, operands)
+    return pick(results, has_tangent), results
+
+  _, derivative, results = jax.linearize(
+    function, *pick(primals, active), has_aux=True
+  )
+  saved, tree = jax.tree.flatten(derivative)
+  zeros = _zeros(list(map(jax.typeof, results)))
+
+  def linear(residuals: Sequence[Any], *tangents: Any) -> list[Any]:
+    dots = map(ad.instantiate_zeros, pick(tangents, active))
+    return place(tree.unflatten(residuals)(*dots), has_tangent, zeros)
+
+  return results, has_tangent, saved, linear
+
+
 def _linearize(
   nonzero: Flags, *primals: Any, **params: Any
 ) -> tuple[list[Any], Flags, Sequence[Any], Callable[..., list[Any]]]:
-  loop, options = primitive.loop_of(params)
+  loop, options = loop_of(params)
   joint, count = _joint(loop, nonzero, _linearized), len(loop.results)
   known = [*joint.consts, *primals]
   now, later, reads = derive.split(
@@ -120,6 +152,8 @@ def _linearize(
     [False] * len(known) + [True] * sum(joint.operands),
     [False] * count + [True] * sum(joint.results),
   )
+  if not options.is_block and (length := blocking.block_length(now)):
+    return _linearize_in_blocks(loop, options, length, joint, primals)
   out = primitive.bind(now, options, known)
   zeros = _zeros(list(map(jax.typeof, out[:count])))
   active, has_tangent, used = joint.operands, joint.results, reads[len(known) :]
@@ -135,7 +169,7 @@ def _linearize(
 def _partial_eval(
   unknown: Flags, operands: Sequence[Any], bind_later: Any, /, **params: Any
 ) -> list[Any]:
-  loop, options = primitive.loop_of(params)
+  loop, options = loop_of(params)
   if not any(unknown):
     return primitive.bind(loop, options, operands)
   loop, consts, unknown, results = derive.separated(loop, unknown)
@@ -143,11 +177,7 @@ def _partial_eval(
   now, later, reads = derive.split(loop, unknown, results)
   early = primitive.bind(now, options, pick(operands, negated(unknown)))
   args = [*early[sum(negated(results)) :], *pick(operands, reads)]
-  late = (
-    bind_later(*args, **primitive.params_of(later, options))
-    if any(results)
-    else []
-  )
+  late = bind_later(*args, **params_of(later, options)) if any(results) else []
   queues = iter(early), iter(late)
   return [next(queues[flag]) for flag in results]
 
@@ -155,7 +185,7 @@ def _partial_eval(
 def _known_part(
   unknown: Flags, eqn: core.JaxprEqn
 ) -> tuple[core.JaxprEqn | None, Flags]:
-  loop, options = primitive.loop_of(eqn.params)
+  loop, options = loop_of(eqn.params)
   if not any(unknown):
     return eqn, [False] * len(eqn.outvars)
   apart, consts, _, results = derive.separated(loop, unknown)
@@ -172,7 +202,7 @@ def _known_part(
   known = eqn.replace(
     invars=list(pick(eqn.invars, used[len(consts) :])),
     outvars=list(pick(eqn.outvars, negated(results))),
-    params=primitive.params_of(now, options),
+    params=params_of(now, options),
   )
   return known, results
 
@@ -221,7 +251,11 @@ def _transposed(
   outvars = pick(jaxpr.outvars, kept)
   cotangents = jaxpr.invars[len(consts) + sum(fixed) :]
   # Whatever repeats the forward step keeps that step's marks.
-  eqns = contraction.marked(jaxpr.eqns, outvars, cotangents, only_chained=True)
+  carries = pick(jaxpr.invars, [port == CARRY for port in back.operands])
+  eqns = contraction.carry_last(jaxpr.eqns, outvars, carries)
+  step = compat.rebuilt(jaxpr, jaxpr.invars, eqns, outvars).jaxpr
+  eqns = partial_eval.dce_jaxpr(step, [True] * len(outvars), True)[0].eqns
+  eqns = contraction.marked(eqns, outvars, cotangents, only_chained=True)
   back = back.replace(
     step=compat.rebuilt(jaxpr, jaxpr.invars, eqns, outvars),
     results=pick(back.results, kept),
@@ -233,7 +267,7 @@ def _transposed(
 def _transpose(
   cotangents: Sequence[Any], *args: Any, **params: Any
 ) -> list[Any]:
-  loop, options = primitive.loop_of(params)
+  loop, options = loop_of(params)
   wanted = list(map(ad.is_undefined_primal, args))
   nothing = [None] * len(args)
   linear, results = derive.spread(
@@ -250,7 +284,7 @@ def _transpose(
       pick(cotangents, results),
       *saved,
       *pick(operands, reads),
-      **primitive.params_of(later, options),
+      **params_of(later, options),
     )
     return place(values[len(saved) :], reads, [None] * len(reads))[
       len(consts) :
@@ -277,12 +311,12 @@ def _dce(
 ) -> tuple[list[bool], core.JaxprEqn | None]:
   if not any(used):
     return [False] * len(eqn.invars), None
-  loop, options = primitive.loop_of(eqn.params)
+  loop, options = loop_of(eqn.params)
   loop, operands, results = derive.pruned(loop, used)
   return operands, eqn.replace(
     invars=list(pick(eqn.invars, operands)),
     outvars=list(pick(eqn.outvars, results)),
-    params=primitive.params_of(loop, options),
+    params=params_of(loop, options),
   )
 
 

@@ -11,6 +11,8 @@ from .. import compat
 from ..codegen import jaxprs
 from ..codegen.loop import CARRY
 from ..codegen.loop import Kind
+from ..codegen.loop import loop_of
+from ..codegen.loop import scan_p
 from . import derive
 from . import primitive
 
@@ -18,7 +20,7 @@ from . import primitive
 def _batch(
   axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
-  loop, options = primitive.loop_of(params)
+  loop, options = loop_of(params)
   given = [dim is not None for dim in dims]
   if not any(given):
     return primitive.bind(loop, options, args), [None] * len(loop.results)
@@ -62,4 +64,4 @@ def _batch(
   return out, out_dims
 
 
-batching.fancy_primitive_batchers[primitive.scan_p] = _batch
+batching.fancy_primitive_batchers[scan_p] = _batch

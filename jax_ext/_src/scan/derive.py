@@ -16,6 +16,7 @@ from ..codegen.loop import Port
 from ..codegen.loop import STEPWISE
 from ..codegen.loop import WHOLE
 from ..lax_utils.stages import pick
+from . import residuals
 
 Flags = Sequence[bool]
 
@@ -103,6 +104,25 @@ class Split(NamedTuple):
   reads: list[bool]
 
 
+def _worth_saving(
+  loop: Loop, unknown: Flags, carried: Flags, wanted: Sequence[Any]
+) -> list[core.Var]:
+  jaxpr = loop.step.jaxpr
+  if jaxprs.is_symbolic(loop.step):
+    return []
+  later = jaxprs.dependent(loop.step, unknown)
+  needed, known = set(jaxprs.variables(wanted)), []
+  for eqn in reversed(jaxpr.eqns):
+    if later.isdisjoint(eqn.outvars):
+      known.append(eqn)
+    elif not needed.isdisjoint(eqn.outvars):
+      needed.update(jaxprs.variables(eqn.invars))
+  sliced = pick(jaxpr.invars, [p.kind is Kind.STEPWISE for p in loop.operands])
+  return residuals.choose(
+    known[::-1], pick(jaxpr.invars, carried), sliced, needed
+  )
+
+
 def split(loop: Loop, operands: Flags, results: Flags) -> Split:
   """Splits a loop, no equation of which mixes known and unknown results.
 
@@ -115,21 +135,28 @@ def split(loop: Loop, operands: Flags, results: Flags) -> Split:
   carried = [
     p == CARRY and not flag for p, flag in zip(loop.operands, operands)
   ]
-  offered = pick(jaxpr.invars, carried)
   others = negated(carried)
+  wanted = pick(jaxpr.outvars, results)
+  offered = _worth_saving(loop, operands, carried, wanted)
+  given = set(offered)
+  # An equation whose results are not all saved runs again, into new variables.
+  eqns = [
+    eqn.replace(
+      outvars=[core.Var(x.aval) if x in given else x for x in eqn.outvars]
+    )
+    for eqn in jaxpr.eqns
+  ]
+  unsaved = [x for x in pick(jaxpr.invars, carried) if x not in given]
   waiting = loop.replace(
     step=compat.rebuilt(
-      jaxpr,
-      [*offered, *pick(jaxpr.invars, others)],
-      jaxpr.eqns,
-      pick(jaxpr.outvars, results),
+      jaxpr, [*offered, *unsaved, *pick(jaxpr.invars, others)], eqns, wanted
     ),
-    operands=(STEPWISE,) * len(offered) + pick(loop.operands, others),
+    operands=(STEPWISE,) * len(offered + unsaved) + pick(loop.operands, others),
     results=pick(loop.results, results),
   )
   later, used, _ = pruned(waiting, [True] * len(waiting.results))
-  saved = pick(offered, used)
-  rest = iter(used[len(offered) :])
+  saved = pick(offered + unsaved, used)
+  rest = iter(used[len(offered + unsaved) :])
   reads = [flag and next(rest) for flag in others]
 
   known = negated(results)

@@ -1,12 +1,10 @@
 """The primitive of a loop: its types, its eager run and its back ends."""
 
-from collections.abc import Callable, Mapping, Sequence
-import dataclasses
+from collections.abc import Callable, Sequence
 import functools
 from typing import Any
 
 import jax
-from jax.extend import core
 from jax.interpreters import mlir
 
 from .. import compat
@@ -15,44 +13,14 @@ from ..codegen import devices
 from ..codegen import machine
 from ..codegen.loop import Kind
 from ..codegen.loop import Loop
+from ..codegen.loop import loop_of
+from ..codegen.loop import Options
+from ..codegen.loop import params_of
+from ..codegen.loop import scan_p
 from ..lax_utils import kernels
 from ..lax_utils import partitioning
 from . import programs
 from . import reference
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-  """What a loop and those derived from it share.
-
-  Attributes:
-    name: The user's step, and how this loop was derived from it.
-  """
-
-  name: str
-  implementation: str | None
-  unroll: int
-
-  def __repr__(self) -> str:
-    return self.name
-
-  def derived(self, how: str) -> "Options":
-    return dataclasses.replace(self, name=f"{how}({self.name})")
-
-
-scan_p = core.Primitive("jax_ext_scan")
-scan_p.multiple_results = True
-
-
-def params_of(loop: Loop, options: Options) -> dict[str, Any]:
-  """Spreads a loop out, so that JAX finds its jaxpr among the parameters."""
-  return {**vars(loop), "options": options}
-
-
-def loop_of(params: Mapping[str, Any]) -> tuple[Loop, Options]:
-  fields = dict(params)
-  options = fields.pop("options")
-  return Loop(**fields), options
 
 
 def bind(loop: Loop, options: Options, operands: Sequence[Any]) -> list[Any]:

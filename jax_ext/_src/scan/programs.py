@@ -45,14 +45,6 @@ def flatten(
   return FlatLoop(flat, (jaxprs.structure(step), *ports)), consts
 
 
-def _is_symbolic(loop: Loop) -> bool:
-  jaxpr = loop.step.jaxpr
-  made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
-  shapes = [getattr(var.aval, "shape", ()) for var in (*jaxpr.invars, *made)]
-  sizes = [loop.length, *(size for shape in shapes for size in shape)]
-  return not all(map(compat.is_constant_dim, sizes))
-
-
 @functools.partial(compat.cache, size=CACHE_SIZE)
 def program(flat: FlatLoop) -> Program:
   """Returns the loop's program, or raises `Obstacle`."""
@@ -65,7 +57,9 @@ def obstacle(loop: Loop, limit: float = MAX_DERIVED_EQUATIONS) -> str | None:
     flat, _ = flatten(
       loop.replace(length=1) if loop.length == 0 else loop, limit
     )
-    if _is_symbolic(flat.loop):
+    if jaxprs.is_symbolic(flat.loop.step) or not compat.is_constant_dim(
+      loop.length
+    ):
       return SYMBOLIC
     program(flat)
   except Obstacle as error:

@@ -11,6 +11,8 @@ from ..codegen import machine
 from ..codegen import pipeline
 from ..codegen import vectorise
 from ..codegen.loop import Loop
+from ..codegen.loop import loop_of
+from ..codegen.loop import scan_p
 from ..codegen.sections import Section
 from ..lax_utils import kernels
 from . import primitive
@@ -50,7 +52,12 @@ def _kernel(loop: Loop) -> Iterator[str]:
   if not program.ops:
     return
   target = machine.current_target()
-  stage, *later = pipeline.stages(program, target)
+  stages = pipeline.stages(program, target)
+  # One before it may pack the weights.
+  stage, *later = stages[
+    all(op.name != "product" for op in stages[0].program.ops)
+    and any(op.name == "pack" for op in stages[0].program.ops) :
+  ]
   lanes = " x ".join(str(axis.size) for axis in stage.lanes) or "none"
   line = f"lanes: {lanes}, in {_counted(stage.tasks, 'task')}"
   yield line + "; sums across them end in a later stage" * bool(later)
@@ -74,7 +81,7 @@ def _kernel(loop: Loop) -> Iterator[str]:
 
 
 def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
-  loop, options = primitive.loop_of(eqn.params)
+  loop, options = loop_of(eqn.params)
   choice = primitive.choose(loop, options, target)
   details = [f"{options.name}: {loop.length} steps"]
   if choice.kernel and loop.length:
@@ -89,5 +96,5 @@ def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
   )
 
 
-explain.DESCRIBERS[primitive.scan_p] = _describe
+explain.DESCRIBERS[scan_p] = _describe
 explain.OBSERVERS.append(_observe)

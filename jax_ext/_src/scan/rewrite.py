@@ -12,6 +12,9 @@ from ..codegen import contraction
 from ..codegen import jaxprs
 from ..codegen.loop import CARRY
 from ..codegen.loop import Loop
+from ..codegen.loop import of_lax_scan
+from ..codegen.loop import params_of
+from ..codegen.loop import scan_p
 from ..codegen.loop import STEPWISE
 from ..codegen.loop import WHOLE
 from ..diagnostics import FusionError
@@ -19,7 +22,6 @@ from ..lax_utils import kernels
 from ..lax_utils.stages import place
 from . import autodiff  # noqa: F401 - Registers rules.
 from . import batching  # noqa: F401 - Registers a rule.
-from . import primitive
 from . import programs
 from . import report
 
@@ -38,14 +40,14 @@ class Request:
 
 
 def _with_marks(closed: Any, chained: Sequence[bool]) -> Any:
-  """Marks products, also in the branches and checkpoints that a jaxpr has."""
+  """Marks products, also in a jaxpr's branches, checkpoints and loops."""
   jaxpr = compat.open_jaxpr(closed)[0]
   eqns = []
   for eqn in jaxpr.eqns:
     params = dict(eqn.params)
     if eqn.primitive.name == "cond":
       params["branches"] = tuple(_with_marks(x, ()) for x in params["branches"])
-    elif eqn.primitive.name in ("remat2", "checkpoint"):
+    elif eqn.primitive.name in ("remat2", "checkpoint", "scan"):
       params["jaxpr"] = _with_marks(params["jaxpr"], ())
     eqns.append(eqn.replace(params=params))
   first = [var for var, flag in zip(jaxpr.invars, chained) if flag]
@@ -98,19 +100,6 @@ def _varied_outside(
   )
 
 
-def _loop(eqn: core.JaxprEqn) -> Loop:
-  consts, carries = compat.scan_counts(eqn)
-  return Loop(
-    eqn.params["jaxpr"],
-    (WHOLE,) * consts
-    + (CARRY,) * carries
-    + (STEPWISE,) * (len(eqn.invars) - consts - carries),
-    (CARRY,) * carries + (STEPWISE,) * (len(eqn.outvars) - carries),
-    eqn.params["length"],
-    eqn.params["reverse"],
-  )
-
-
 def _why_not(loop: Loop, name: str, request: Request) -> str | None:
   """Returns why XLA keeps the loop, or raises if the user forbade that."""
   if request.implementation == kernels.XLA:
@@ -131,8 +120,8 @@ def _why_not(loop: Loop, name: str, request: Request) -> str | None:
 
 def replacement(eqn: core.JaxprEqn, request: Request) -> list[core.JaxprEqn]:
   """Returns what stands in for a `lax.scan` equation."""
-  loop = _loop(eqn)
-  name = loop.step.jaxpr.debug_info.func_name
+  loop, options = of_lax_scan(eqn)
+  name = options.name
   if reason := _why_not(loop, name, request):
     return [report.left_to_xla(eqn, name, reason)]
   step, consts = jaxprs.without_jits(loop.step, programs.MAX_EQUATIONS)
@@ -141,13 +130,11 @@ def replacement(eqn: core.JaxprEqn, request: Request) -> list[core.JaxprEqn]:
   loop = loop.replace(
     step=_with_marks(loop.step, [p == CARRY for p in loop.operands])
   )
-  options = primitive.Options(
-    name, request.implementation, eqn.params["unroll"]
-  )
-  params = primitive.params_of(loop, options)
+  options = dataclasses.replace(options, implementation=request.implementation)
+  params = params_of(loop, options)
   return [
     *before,
-    eqn.replace(primitive=primitive.scan_p, invars=operands, params=params),
+    eqn.replace(primitive=scan_p, invars=operands, params=params),
   ]
 
 
@@ -174,7 +161,7 @@ def everywhere(closed: Any, request: Request) -> Any:
   eqns: list[core.JaxprEqn] = []
   for eqn in closed.eqns:
     own = replacement(eqn, request) if eqn.primitive.name == "scan" else [eqn]
-    if own[-1].primitive is not primitive.scan_p:
+    if own[-1].primitive is not scan_p:
       own[-1] = _inside(own[-1], request)
     eqns += own
   return compat.with_equations(closed, eqns)

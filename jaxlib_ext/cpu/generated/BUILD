@@ -19,12 +19,24 @@ jax_ext_cc_library(
 )
 
 jax_ext_cc_library(
+    name = "library",
+    srcs = ["library.cc"],
+    hdrs = ["library.h"],
+    deps = [
+        "//jaxlib_ext/common:base",
+        "//jaxlib_ext/cpu:parallel",
+        "//jaxlib_ext/cpu/simd:gemm",
+    ],
+)
+
+jax_ext_cc_library(
     name = "kernel",
     srcs = ["kernel.cc"],
     hdrs = ["kernel.h"],
     deps = [
         ":code",
         ":level",
+        ":library",
         "//jaxlib_ext/common:handler",
     ],
 )

@@ -117,10 +117,12 @@ ffi::Error RunStagesGuarded(GuardPages mode, const Kernel& kernel,
     if (!block.Protect(PROT_READ)) return OutOfMemory("generated kernel");
   }
   for (const Stage& stage : kernel.stages) {
+    const Library library(stage.tasks == 1 ? &team : nullptr);
     team.ParallelFor(stage.tasks, [&](int64_t task, int worker) {
       GuardedBlock& scratch = blocks[shared + 1 + worker];
       scratch.Poison();
-      stage.entry(copies.data(), task, copies[shared], scratch.data());
+      stage.entry(copies.data(), task, copies[shared], scratch.data(),
+                  &library);
     });
   }
   for (const GuardedBlock& block : blocks) {

@@ -22,6 +22,7 @@
 #include "jaxlib_ext/common/handler.h"
 #include "jaxlib_ext/cpu/generated/code.h"
 #include "jaxlib_ext/cpu/generated/level.h"
+#include "jaxlib_ext/cpu/generated/library.h"
 
 namespace jax_ext::cpu::generated {
 
@@ -31,7 +32,7 @@ inline constexpr int64_t kFormatVersion = 1;
 // `buffers` holds the operands and then the results. `shared` lasts for the
 // call, and `scratch` is the worker's own. Both are aligned to a cache line.
 using Entry = void (*)(void* const* buffers, int64_t task, void* shared,
-                       void* scratch);
+                       void* scratch, const Library* library);
 
 struct Stage {
   Entry entry;

@@ -49,8 +49,10 @@ ffi::Error RunStages(const Kernel& kernel, void* const* buffers, Team& team,
   void* const* results = buffers + kernel.operand_bytes.size();
   for (int64_t size : kernel.result_bytes) AdviseHugePages(*results++, size);
   for (const Stage& stage : kernel.stages) {
+    const Library library(stage.tasks == 1 ? &team : nullptr);
     team.ParallelFor(stage.tasks, [&](int64_t task, int worker) {
-      stage.entry(buffers, task, block, block + first + worker * stride);
+      stage.entry(buffers, task, block, block + first + worker * stride,
+                  &library);
     });
   }
   return ffi::Error::Success();
@@ -67,7 +69,7 @@ ffi::Error Run(const Kernel& kernel, void* const* buffers, ThreadPool& pool) {
                ". Compile the function again on this machine."));
   }
   const FlushDenormals flush;
-  Team team = kernel.most_tasks > 1 ? Team(pool) : Team();
+  Team team(pool);
   // A helper from a wide stage may take a task of a narrow one.
   const int workers = std::clamp<int64_t>(kernel.most_tasks, 1, team.size());
   if (const GuardPages mode = CurrentGuardPages(); mode != GuardPages::kOff) {

@@ -1,0 +1,104 @@
+"""Trades arithmetic for memory in the gradient of a long, cheap loop.
+
+Such a loop spends its time writing each step's carry to fresh pages and reading
+it back. As a loop over short loops it saves one carry for each of those, and
+the gradient runs each again while its arrays are in cache.
+"""
+
+from collections.abc import Sequence
+import dataclasses
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from .. import compat
+from ..codegen import jaxprs
+from ..codegen import machine
+from ..codegen.loop import Kind
+from ..codegen.loop import Loop
+from ..codegen.loop import Options
+from . import derive
+from . import primitive
+from . import residuals
+
+# Less than this stays in cache, and in pages that the allocator keeps.
+_MIN_SAVED_BYTES = 4 << 20
+# A step with a smaller carry waits for its own results, and not for memory.
+_MIN_STEP_BYTES = 2048
+# The instructions that it is worth repeating to spare a vector its trip.
+_MAX_WORK = 24
+# In order of preference.
+_BLOCK_LENGTHS = (16, 15, 14, 12, 18, 20, 10, 13, 17, 11, 9, 8, 25, 19, 7, 6, 5)
+_CHEAP = frozenset(
+  """add add_any sub mul neg max min abs select_n gt ge lt le eq ne and or not
+  convert_element_type real imag complex conj square integer_pow""".split()
+)
+_FREE = frozenset(
+  "may_contract broadcast_in_dim reshape squeeze slice stop_gradient".split()
+)
+
+
+def _work(eqn: core.JaxprEqn) -> float:
+  """Returns roughly an equation's instructions, times its vectors' bytes."""
+  name = eqn.primitive.name
+  if residuals.is_dear(eqn) or name in ("scan", primitive.scan_p.name):
+    return float("inf")
+  size = max(map(residuals.nbytes, jaxprs.types([*eqn.invars, *eqn.outvars])))
+  return size * (0 if name in _FREE else 1 if name in _CHEAP else 10)
+
+
+def block_length(now: Loop) -> int | None:
+  """Returns how many steps should share what `now` saves at each, or None."""
+  if jaxprs.is_symbolic(now.step) or not compat.is_constant_dim(now.length):
+    return None
+  avals = [x for x, port in zip(now.step.out_avals, now.results) if port.saved]
+  saved = sum(map(residuals.nbytes, avals))
+  if saved < _MIN_STEP_BYTES or saved * now.length < _MIN_SAVED_BYTES:
+    return None
+  # XLA would repeat the forward loop to no purpose.
+  if jax.default_backend() != "cpu" or machine.unavailable():
+    return None
+  if sum(map(_work, now.step.eqns)) > _MAX_WORK * saved:
+    return None
+  fitting = (n for n in _BLOCK_LENGTHS if now.length % n == 0)
+  return next(fitting, None)
+
+
+def _reshaped(x: Any, axis: int, old: int, new: Sequence[int]) -> Any:
+  return jax.lax.reshape(x, (*x.shape[:axis], *new, *x.shape[axis + old :]))
+
+
+def in_blocks(
+  loop: Loop, options: Options, length: int, operands: Sequence[Any]
+) -> list[Any]:
+  """Returns the loop's results, from a loop over loops of `length` steps."""
+  count = loop.length // length
+  inner = loop.replace(length=length)
+  marked = dataclasses.replace(options, is_block=True)
+  avals = [
+    compat.stacked_aval(length, port.axis, aval)
+    if port.kind is Kind.STEPWISE
+    else aval
+    for port, aval in zip(loop.operands, loop.step.in_avals)
+  ]
+  outer, consts = derive.traced(
+    loop.replace(length=count),
+    lambda *args: primitive.bind(inner, marked, args),
+    avals,
+    loop.operands,
+    loop.results,
+  )
+  split = [
+    _reshaped(x, port.axis, 1, (count, length))
+    if port.kind is Kind.STEPWISE
+    else x
+    for port, x in zip(loop.operands, operands)
+  ]
+  results = primitive.bind(outer, options, [*consts, *split])
+  return [
+    _reshaped(x, port.axis, 2, [loop.length])
+    if port.kind is Kind.STEPWISE
+    else x
+    for port, x in zip(loop.results, results)
+  ]

@@ -1,0 +1,110 @@
+"""Chooses what a loop saves at each step, for a later loop to read.
+
+The carries cannot be computed again, and large products should not be. Of all
+the sets of values that stand between those and their readers in the later loop,
+the smallest is saved. That is a minimum cut of the step's graph.
+"""
+
+import collections
+from collections.abc import Collection, Sequence
+import math
+from typing import Any
+
+from jax.extend import core
+
+from ..codegen import jaxprs
+from ..codegen.contraction import may_contract_p
+
+# A product this deep costs more than a trip through memory.
+_DEAR_DEPTH = 32
+
+_SOURCE, _SINK = "source", "sink"
+
+
+def nbytes(aval: Any) -> int:
+  return math.prod(aval.shape) * aval.dtype.itemsize
+
+
+def is_dear(eqn: core.JaxprEqn) -> bool:
+  """Whether an equation is, or holds, a deep product."""
+  if eqn.primitive.name == "dot_general":
+    (dims, _), _ = eqn.params["dimension_numbers"]
+    shape = jaxprs.operand_type(eqn).shape
+    return math.prod(shape[dim] for dim in dims) >= _DEAR_DEPTH
+  return False
+
+
+class _Network:
+  """A graph with the capacity that is left on each edge."""
+
+  def __init__(self) -> None:
+    self._left: dict[Any, dict[Any, float]] = collections.defaultdict(dict)
+
+  def connect(self, start: Any, end: Any, capacity: float = math.inf) -> None:
+    self._left[start][end] = capacity
+    self._left[end].setdefault(start, 0)
+
+  def _reaching_sink(self) -> dict[Any, Any]:
+    """Maps each node that can still send to the sink to its next node."""
+    following, queue = {_SINK: None}, [_SINK]
+    for node in queue:
+      for other in self._left[node]:
+        if other not in following and self._left[other][node] > 0:
+          following[other] = node  # type: ignore[assignment]
+          queue.append(other)
+    return following
+
+  def sink_side(self) -> Collection[Any]:
+    """Returns the nodes past the minimum cut that is nearest the sink."""
+    while _SOURCE in (following := self._reaching_sink()):
+      path, node = [], _SOURCE
+      while node != _SINK:
+        path.append((node, following[node]))
+        node = following[node]
+      flow = min(self._left[start][end] for start, end in path)
+      for start, end in path:
+        self._left[start][end] -= flow
+        self._left[end][start] += flow
+    return following
+
+
+def choose(
+  eqns: Sequence[core.JaxprEqn],
+  carries: Sequence[core.Var],
+  sliced: Collection[core.Var],
+  needed: Collection[core.Var],
+) -> list[core.Var]:
+  """Returns the values to save.
+
+  Args:
+    eqns: The part of the step that runs first.
+    carries: Its carries.
+    sliced: Its stepwise operands, which the later loop can read for itself.
+    needed: The values that the later loop reads.
+  """
+  network = _Network()
+  changing, lost = {*carries, *sliced}, dict.fromkeys(carries)
+  # A sum that takes a product unrounded cannot be repeated from a rounded one.
+  unrounded: set[Any] = set()
+  for var in carries:
+    network.connect(_SOURCE, (var, "made"))
+  for eqn in eqns:
+    inputs = jaxprs.variables(eqn.invars)
+    if changing.isdisjoint(inputs):
+      continue
+    changing.update(eqn.outvars)
+    if eqn.primitive is may_contract_p:
+      unrounded.update([*inputs, *eqn.outvars])
+    sources: list[Any] = [(x, "read") for x in inputs if x in lost]
+    for source in sources + [_SOURCE] * is_dear(eqn):
+      for var in eqn.outvars:
+        lost[var] = None
+        network.connect(source, (var, "made"))
+  for var in lost:
+    # Each array also costs a little for being one, so that few are saved.
+    cost = math.inf if var in unrounded else nbytes(var.aval) + 0.25
+    network.connect((var, "made"), (var, "read"), cost)
+    if var in needed:
+      network.connect((var, "read"), _SINK)
+  later = network.sink_side()
+  return [x for x in lost if (x, "read") in later and (x, "made") not in later]

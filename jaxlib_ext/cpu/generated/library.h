@@ -1,0 +1,56 @@
+// What a generated kernel can call: the matrix products of simd/gemm.h.
+//
+// jax_ext/_src/codegen/library.py writes these structures, a word per field.
+
+#ifndef JAXLIB_EXT_CPU_GENERATED_LIBRARY_H_
+#define JAXLIB_EXT_CPU_GENERATED_LIBRARY_H_
+
+#include <cstdint>
+
+#include "jaxlib_ext/cpu/parallel.h"
+
+namespace jax_ext::cpu::generated {
+
+// A matrix whose rows are numbered by two axes, such as steps and sequences.
+// Strides are in elements.
+struct Matrix {
+  void* data;
+  int64_t outer_stride;
+  int64_t inner_stride;
+  int64_t column_stride;
+};
+
+// A product with one long side, of `outer * inner`, and one of `short_side`.
+// Every count is at least 1, and every matrix's columns are contiguous.
+struct Product {
+  int64_t element_bytes;  // Of float or double.
+  int64_t is_packed;      // Whether `right` is the result of `pack`.
+  int64_t outer;
+  int64_t inner;
+  int64_t short_side;
+  int64_t columns;
+  Matrix left;
+  Matrix right;
+  Matrix result;
+};
+
+struct Library {
+  using Function = void (*)(const Library*, const Product*);
+
+  // `team` shares large products, and is null if the stage's tasks share it.
+  explicit Library(Team* team);
+
+  // Lays out `right`, which is short by columns and may be contiguous either
+  // way. `result` is aligned to a cache line, and its columns are padded to
+  // one.
+  Function pack;
+  // result = left * right, where `left` is long by short.
+  Function multiply;
+  // result += transpose(left) * right, where both have the long side as rows.
+  Function accumulate;
+  Team* team;
+};
+
+}  // namespace jax_ext::cpu::generated
+
+#endif  // JAXLIB_EXT_CPU_GENERATED_LIBRARY_H_

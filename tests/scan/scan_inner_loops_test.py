@@ -1,0 +1,127 @@
+"""Loops inside a step, and the gradients that are made of them."""
+
+import functools
+from unittest import mock
+
+from absl.testing import parameterized
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ext
+from jax_ext._src.scan import blocking
+from tests import test_util
+from tests.scan import util
+
+
+def _cell(scan, w, xs):
+  def step(h, x):
+    h = w * h / 4 + x
+    return h, h * x
+
+  return scan(step, xs[0], xs, reverse=len(xs) % 2 == 1)
+
+
+class InnerLoopTest(util.ScanTestCase):
+  @parameterized.product(ours=[False, True], lanes=[1, 37])
+  def test_loops_in_sequence_and_in_each_other(self, ours, lanes):
+    def function(scan, w, xs):
+      inner = scan if ours else lax.scan
+
+      def deep(h, x):
+        h = lax.fori_loop(0, 3, lambda i, h: jnp.sin(w * h + i), h + x)
+        return h, h.sum()
+
+      def step(h, x):
+        h, sums = inner(deep, h, x)
+        total, rows = inner(
+          lambda c, r: (c + r * h, c * w), h / 2, x, reverse=True
+        )
+        fixed = lax.fori_loop(0, 2, lambda _, v: jnp.cos(v), w)
+        return jnp.tanh(total + fixed), (sums, rows)
+
+      return scan(step, xs[0, 0], xs)
+
+    with util.finely_divided(3):
+      self.check_with_gradients(
+        function, self.normal(lanes) / 2, self.normal(18, 4, lanes)
+      )
+
+  @parameterized.parameters(0, 1, 5)
+  def test_with_no_outer_carry(self, length):
+    def function(scan, xs):
+      running = lambda x: lax.scan(lambda h, x: (h * x, h), jnp.ones(3), x)
+      return scan(lambda _, x: (None, running(x)), None, xs)[1]
+
+    with util.finely_divided(2):
+      self.check_with_gradients(function, self.normal(200, length, 3))
+
+  def test_code_does_not_grow_with_the_inner_length(self):
+    def size(count):
+      step = lambda h, _: (
+        lax.fori_loop(0, count, lambda _, h: jnp.sin(h), h),
+        h,
+      )
+      return len(
+        jax.jit(lambda h: util.scan(step, h, length=5))
+        .lower(jnp.ones(8))
+        .as_text()
+      )
+
+    self.assertLess(size(10**6), 1.2 * size(10))
+
+  def test_what_an_inner_step_cannot_hold_is_named(self):
+    step = lambda h, _: (lax.fori_loop(0, 3, lambda _, h: jnp.sort(h), h), None)
+    with self.assertRaisesRegex(
+      jax_ext.FusionError, "sort at .*inner_loops_test"
+    ):
+      jax_ext.scan(step, jnp.ones(3), length=2)
+
+
+class BlockedGradientTest(util.ScanTestCase):
+  def test_a_long_cheap_loop_saves_one_carry_in_sixteen(self):
+    types = [
+      jax.ShapeDtypeStruct(s, jnp.float32) for s in [(4096,), (1024, 4096)]
+    ]
+    loss = lambda *a: _cell(jax_ext.scan, *a)[1].sum()
+    forward, _ = jax_ext.explain(jax.grad(loss), *types).ops
+    self.assertIn("saved for the gradient: float32[64, 4096]", str(forward))
+
+  @parameterized.product(
+    length=[5, 32, 45, 23],
+    transform=[
+      lambda g: g,
+      lambda g: jax.grad(lambda *a: util.energy(g(*a)), (0, 1)),
+      lambda g: lambda w, xs: jax.vmap(g, (None, 1))(w, xs),
+      lambda g: lambda *a: jax.jvp(g, a, a),
+    ],
+  )
+  def test_gradients(self, length, transform):
+    gradient = lambda f: transform(
+      jax.grad(lambda *a: util.energy(f(*a)), (0, 1))
+    )
+    with (
+      mock.patch.object(blocking, "_MIN_SAVED_BYTES", 0),
+      mock.patch.object(blocking, "_MIN_STEP_BYTES", 1),
+      util.finely_divided(3),
+    ):
+      self.check(
+        _cell, self.normal(21), self.normal(length, 3, 21), transform=gradient
+      )
+
+  def test_it_gives_the_forward_bits(self):
+    args = self.normal(2048), self.normal(512, 2048)
+    f = functools.partial(_cell, util.scan)
+    plain, (blocked, _) = (
+      jax.jit(f)(*args),
+      jax.jit(lambda *a: jax.vjp(f, *a))(*args),
+    )
+    self.assertIn(
+      "[32, 2048]", str(jax_ext.explain(lambda *a: jax.vjp(f, *a), *args))
+    )
+    np.testing.assert_array_equal(blocked[1], plain[1])
+
+
+if __name__ == "__main__":
+  test_util.main()
