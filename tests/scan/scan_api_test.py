@@ -184,6 +184,29 @@ class ReportTest(util.ScanTestCase):
     report = jax_ext.explain(jax.jit(jax.value_and_grad(loss)), jnp.ones(3))
     self.assertEqual([op.implementation for op in report.ops], ["xla", "xla"])
 
+  def test_loops_that_xla_runs_faster_are_left_to_it_unless_we_are_named(self):
+    def branches(h, x):
+      return lax.cond(x > 0, lambda: jnp.tanh(h @ h), lambda: h), None
+
+    def shifts(h, x):
+      return jnp.roll(h, 1, 0) + jnp.roll(h, 1, 1), None
+
+    for step, size, why in (
+      (branches, 200, "every branch"),
+      (shifts, 1000, "shifts large"),
+    ):
+      for n, name, expected in [
+        (size, None, "xla"),
+        (size, "cpu", "cpu"),
+        (8, None, "cpu"),
+      ]:
+        h = jax.ShapeDtypeStruct((n, n), jnp.float32)
+        (op,) = jax_ext.explain(
+          jax_ext.scan, step, h, np.ones(3), implementation=name
+        ).ops
+        self.assertEqual(op.implementation, expected)
+        self.assertEqual(why in str(op), expected == "xla")
+
   def test_the_switch_prints_each_pass(self):
     printed = io.StringIO()
     with mock.patch.dict(os.environ, JAX_EXT_PRINT_PASSES="1"):

@@ -159,6 +159,19 @@ class IndexingTest(util.ScanTestCase):
     gradient = jax.jit(jax.grad(lambda xs: sums(xs)[0]))(jnp.ones(count))
     self.assert_close(gradient, np.ones(count))
 
+  def test_nor_does_the_gradient_of_a_step_that_updates_a_large_carry(self):
+    count = 10**6
+
+    def loss(xs):
+      def step(memory, x):
+        memory = memory.at[x[0]].set(x[1])
+        return memory, memory[x[0] // 2]
+
+      return util.scan(step, jnp.zeros(count), (jnp.arange(count), xs))[1].sum()
+
+    gradient = jax.jit(jax.grad(loss))(jnp.ones(count))
+    self.assert_close(gradient, np.repeat([2, 0], count // 2))
+
   def test_a_function_of_the_users_is_refused(self):
     step = lambda h, i: (h.at[i].apply(jnp.sin), None)
     run = functools.partial(jax_ext.scan, step, jnp.ones(3), jnp.arange(2))

@@ -155,6 +155,9 @@ class ProductsTest(util.ScanTestCase):
       return [found.get(section.value, 0) for section in sections.Section]
 
     # The two products of the carry are one. Nothing is computed twice.
+    self.assertIn(
+      "products: 1 in a step, 2 hoisted", str(jax_ext.explain(f, *args))
+    )
     self.assertEqual(counts(forward), [3, 1, 1, 1, 0])
     self.assertEqual(counts(backward), [4, 2, 2, 4, 0])
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import jax_ext
 from jax_ext import rnn
 from jax_ext._src import native
+from tools.benchmarks import scan_awkward
 from tools.benchmarks import scan_cases
 from tools.benchmarks import scan_cells
 from tools.benchmarks import timing
@@ -174,6 +175,27 @@ def _cells() -> None:
   print(f"In ms:\n\n{timing.markdown_table(rows)}")
 
 
+def _awkward(names: Sequence[str]) -> None:
+  rows = [["Case", *(job.capitalize() for job in _JOBS)]]
+  for name, case in scan_awkward.CASES.items():
+    if names and name not in names:
+      continue
+    rows.append([name])
+    args = case.arguments()
+    for job in _JOBS:
+      ours = _for_job(
+        job, functools.partial(case.function, jax_ext.scan), len(args)
+      )
+      if all(
+        op.implementation == "xla" for op in jax_ext.explain(ours, *args).ops
+      ):
+        rows[-1].append("left to XLA")
+      else:
+        times = _medians(_pair(case, job, args))
+        rows[-1].append(f"{times['lax.scan'] / times['ours']:.2f}x")
+  print(f"Speed-up:\n\n{timing.markdown_table(rows)}")
+
+
 def _sweep(names: Sequence[str]) -> None:
   cells: dict[str, list[str]] = {}
   ratios: dict[str, list[float]] = {job: [] for job in _JOBS}
@@ -201,13 +223,16 @@ def _sweep(names: Sequence[str]) -> None:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("names", nargs="*", help="the cases to run; default all")
-  parser.add_argument(
-    "--sweep", action="store_true", help="other loops and sizes"
-  )
-  parser.add_argument("--cells", action="store_true", help="large products")
-  parser.add_argument("--probe", choices=_JOBS, help=argparse.SUPPRESS)
+  modes = parser.add_mutually_exclusive_group()
+  modes.add_argument("--sweep", action="store_true", help="other sizes")
+  modes.add_argument("--cells", action="store_true", help="large products")
+  modes.add_argument("--awkward", action="store_true", help="what suits XLA")
+  modes.add_argument("--probe", choices=_JOBS, help=argparse.SUPPRESS)
   options = parser.parse_args()
   known = scan_cases.resized(1, 1) if options.sweep else scan_cases.CASES
+  known = (
+    scan_awkward.CASES if options.awkward else {} if options.cells else known
+  )
   if unknown := set(options.names) - set(known):
     parser.error(f"no case named {sorted(unknown)}; there are {list(known)}")
   if options.probe:
@@ -215,6 +240,8 @@ def main() -> None:
     jax.jit(_unrolled(case, options.probe)).lower(*case.arguments()).compile()
   elif options.cells:
     _cells()
+  elif options.awkward:
+    _awkward(options.names)
   elif options.sweep:
     _sweep(options.names)
   else:

@@ -76,7 +76,7 @@ def lstm_case(
 
 def native_lstm(xs: Array, *weights: Array) -> tuple[rnn.Params, Array]:
   """Returns the arguments with which `rnn.apply` computes `lstm`."""
-  named = {}
+  named: dict[str, Array] = {}
   for n in range(len(weights) // 3):
     wi, wh, bias = weights[3 * n : 3 * n + 3]
     named |= {f"weight_ih_l{n}": wi.T, f"weight_hh_l{n}": wh.T}

@@ -5,6 +5,7 @@ import dataclasses
 import math
 
 from . import lanes as lanes_lib
+from . import sections
 from . import vectorise
 from .program import Array
 from .program import Axis
@@ -191,6 +192,14 @@ class _Blocks:
           break
 
 
+def _fills_directly(program: Program, op: Op, blocks: Collection[Axis]) -> bool:
+  """Whether a weight's gradient can gather in the tasks' shared memory."""
+  if op.name != "product" or sections.needs_total(program, op):
+    return False
+  # No two tasks may add to one part, and nothing in this stage may read it.
+  return set(blocks) <= set(op.axes) and not set(blocks).isdisjoint(op.reduced)
+
+
 def _packing_apart(
   program: Program, blocks: Collection[Axis]
 ) -> tuple[list[Stage], Program]:
@@ -234,10 +243,18 @@ def divide(
   for op in passed:
     result = op.result.array
     parts = [numbers[axis] for axis in op.reduced if axis in numbers]
+    columns = op.detail.columns if op.name == "product" else None
+    layout = sorted(result.axes, key=lambda axis: axis is columns)
     shared = Array(
-      result.dtype, (*parts, *result.axes), Home.SHARED, f"{result}_parts"
+      result.dtype, (*parts, *layout), Home.SHARED, f"{result}_parts"
     )
-    first.append(copy(shared, result, result.axes))
+    if _fills_directly(program, op, blocks):
+      first = [
+        x.replace(result=shared.whole()) if x.result.array is result else x
+        for x in first
+      ]
+    else:
+      first.append(copy(shared, result, result.axes))
     if parts:
       detail = Reduction(op.detail.combine, Order.ANY)
       axes = (*result.axes, *parts)

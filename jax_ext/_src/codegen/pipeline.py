@@ -64,7 +64,7 @@ def generate(program: Program, target: Target) -> Kernel:
     nest = _after("schedule", schedule.schedule(stage, vectors, target))
     allocation = _after("allocate", allocate.allocate(nest))
     for op in stage.program.ops:
-      if (array := op.result.array).home is Home.SHARED:
+      if (array := op.result.array).home is Home.SHARED and array not in shared:
         shared[array] = shared_bytes
         shared_bytes += allocate.round_up(array.nbytes, allocate.CACHE_LINE)
     scratch_bytes = max(scratch_bytes, allocation.scratch_bytes)

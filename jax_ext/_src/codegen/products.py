@@ -22,12 +22,14 @@ from .program import upstream
 # Smaller products are quicker as loops that fuse with their neighbours.
 _MIN_SIDE = 8
 _MIN_WEIGHTS = 1024
+# Over so few steps, packing a block at each use beats writing all of them out.
+_MAX_UNPACKED_STEPS = 2
 # A packed matrix's columns are padded to a cache line of float32.
 _COLUMN_GRAIN = 16
 
 
 def _steps_along(access: Access, axis: Axis) -> bool:
-  """Whether `axis` moves along one of the array's axes, an element at a time."""
+  """Whether `axis` moves along one axis of the array, in steps of 1."""
   terms = [n for i in access.indices for key, n in i.terms if key is axis]
   return terms == [1]
 
@@ -55,7 +57,9 @@ def _matrices(
     if not columns or not _steps_along(right, columns[-1]):
       continue
     fixed = not clocks(rights) and right.array not in states
-    packed = fixed and bool(clocks(op.axes)) and not accumulates
+    reused = fixed and bool(clocks(op.axes)) and not accumulates
+    steps = math.prod(clock.size for clock in clocks(op.axes))
+    packed = reused and steps > _MAX_UNPACKED_STEPS
     if accumulates:
       rows = [axis for axis in rows[-1:] if not isinstance(axis, Clock)]
     inner = rows if accumulates else op.reduced
@@ -66,7 +70,7 @@ def _matrices(
     sides = inner[0].size, columns[-1].size
     if min(sides) < _MIN_SIDE or math.prod(sides) < _MIN_WEIGHTS:
       continue
-    if not (packed or accumulates or any(a in lefts for a in rows)):
+    if not (reused or accumulates or any(a in lefts for a in rows)):
       continue
     matrices = Matrices(
       _innermost(rows),
@@ -76,7 +80,7 @@ def _matrices(
       accumulates,
     )
     # Next to packing once, it is best if no result has to be transposed.
-    rank = packed, columns[-1] in minor, op.axes.index(columns[-1])
+    rank = reused, columns[-1] in minor, op.axes.index(columns[-1])
     options.append((rank, left, right, matrices))
   return max(options, key=lambda option: option[0])[1:] if options else None
 
@@ -143,7 +147,7 @@ def _with_merged(ops: list[Op], states: set[Array]) -> list[Op]:
   )
   replaced: dict[Op, list[Op]] = {op: [] for op in early}
   for group in merged:
-    replaced.update(dict.fromkeys(group, []))
+    replaced.update((op, []) for op in group)
     replaced[group[0]] = _merged(group)
   return [*early, *(new for op in ops for new in replaced.get(op, [op]))]
 

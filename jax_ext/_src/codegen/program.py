@@ -35,7 +35,7 @@ class Clock(Axis):
 
 
 def clocks(keys: Iterable[Any]) -> tuple[Clock, ...]:
-  """Returns the clocks that something indexed by `keys` has, outermost first."""
+  """Returns the clocks of what is indexed by `keys`, outermost first."""
   nests = [(*key.outer, key) for key in keys if isinstance(key, Clock)]
   return max(nests, key=len, default=())
 
@@ -295,7 +295,7 @@ class Program:
     return dataclasses.replace(self, **changes)
 
   def states(self) -> list[Array]:
-    """Returns the arrays that one step of the outermost loop leaves the next."""
+    """Returns the arrays that a step of the outermost loop leaves the next."""
     return [op.result.array for op in self.ops if op.advances is self.time]
 
   def axes(self) -> list[Axis]:

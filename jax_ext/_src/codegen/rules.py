@@ -143,6 +143,9 @@ def _sum(
     return _apply("muladd", a if name == "add" else -a, b, x)
   if eqn.primitive.name == "add_any" and isinstance(x, Tensor):
     name = "add_any"
+    for pair in ((x, y), (y, x)):
+      if (total := recorder.added_in_place(*pair)) is not None:
+        return elements.rounded(total, result_type(eqn).dtype)
   return _elementwise(name, recorder, eqn, x, y)
 
 

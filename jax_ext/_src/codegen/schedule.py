@@ -32,8 +32,10 @@ _MAX_FLOAT32_TERMS = 2048
 _CHUNK_BYTES = 32 << 10
 _MAX_CHUNK = 1024
 # A product outside the recurrence passes over its weights, or over their
-# gradient, once for each chunk. So a chunk has at least this many rows.
-_PRODUCT_ROWS = {False: 128, True: 256}
+# gradient, once for each chunk. So a chunk has this many rows: the fewest, and
+# the most, if its arrays are then within this size or that of the weights.
+_PRODUCT_ROWS = 64, 256
+_PRODUCT_CHUNK_BYTES = 256 << 10
 # Loops are unrolled up to this many instructions, and this many times.
 _UNROLLED_COST = 400
 _MAX_UNROLLED_TRIPS = 16
@@ -117,9 +119,14 @@ class _Scheduler:
       return self.chunk
     least = GRAIN if any(time in axes for axes in self._axes.values()) else 1
     for matrices in products:
-      along = matrices.depth if matrices.accumulates else matrices.rows
-      rows = math.prod(self._extent(a) for a in along if a is not time)
-      least = max(least, _PRODUCT_ROWS[matrices.accumulates] // rows)
+      long = matrices.depth if matrices.accumulates else matrices.rows
+      rows = math.prod(self._extent(a) for a in long if a is not time)
+      weights = math.prod(
+        self._extent(a) for a in matrices.axes if a not in long
+      )
+      fitting = max(_PRODUCT_CHUNK_BYTES, 4 * weights) // max(step_bytes, 1)
+      fewest, most = (count // rows for count in _PRODUCT_ROWS)
+      least = max(least, fewest, min(most, fitting))
     chunk = max(least, min([_MAX_CHUNK, *limits]))
     return min(self.chunk, 1 << (chunk.bit_length() - 1))
 

@@ -26,9 +26,16 @@ class Section(enum.Enum):
 
 # A loop of no more steps than this is one chunk.
 MIN_CHUNK = 16
-# The most steps that are summed with no total in float64. A product adds a whole
-# chunk at a time, and a total as large as its weights is dear.
+# The most steps that are summed with no total in float64. A product adds a
+# whole chunk at a time, and a total as large as its weights is dear.
 _SUMMED_AT_ONCE = {"reduce": MIN_CHUNK, "product": 1 << 14}
+
+
+def needs_total(program: Program, op: Op) -> bool:
+  steps = program.time.size
+  return program.time in op.reduced and steps > _SUMMED_AT_ONCE.get(
+    op.name, steps
+  )
 
 
 def _with_total(op: Op, section: Section) -> Iterator[tuple[Op, Section]]:
@@ -100,9 +107,7 @@ def assign(program: Program, *, hoist: bool) -> dict[Op, Section]:
       sections[op] = Section.EPILOGUE if late else Section.PROLOGUE
       if late:
         final.add(op.result.array)
-    elif time in op.reduced and time.size > _SUMMED_AT_ONCE.get(
-      op.name, time.size
-    ):
+    elif needs_total(program, op):
       sections.update(_with_total(op, timed[op]))
     else:
       sections[op] = timed[op]

@@ -98,8 +98,8 @@ class Definition(NamedTuple):
   """How an array was made, for rewrites that look upstream.
 
   Attributes:
-    args: Tensors whose dimensions are the operation's axes, clocks aside. Or the
-      parts of an assembled array, or a scatter's base and update.
+    args: Tensors whose dimensions are the operation's axes, clocks aside. Or
+      the parts of an assembled array, or a scatter's base and update.
     reduced: The dimensions and clocks that are reduced.
   """
 
@@ -166,7 +166,9 @@ class Recorder(expression.Builder):
     """
     keys = {key for x in args for key in x.access.keys()}.union(reduced)
     steps = clocks(keys)
-    dims = sorted(k for k in keys if isinstance(k, Integral) and k not in along)
+    dims: list[Any] = sorted(
+      k for k in keys if isinstance(k, Integral) and k not in along
+    )
     dims += along
     sizes = tuple(shape[dim] for dim in dims)
     numbered = {dim: Index.of(n) for n, dim in enumerate(dims)}
@@ -326,6 +328,43 @@ class Recorder(expression.Builder):
     if not any(isinstance(key, Offset) for key in source.access.keys()):
       return source
     return self.compute("gather", x.dtype, [source, *offsets], shape)
+
+  def sparse_terms(self, array: Array) -> Update | None:
+    """If an array is zeros but for a scatter, returns that as a sum."""
+    made = self.definitions.get(array)
+    if made is None or made.name != "scatter":
+      return None
+    base, update = made.args
+    fill = self.definitions.get(base.access.array)
+    if fill is None or fill.name != "constant" or fill.detail != 0:
+      return None
+    # The elements of a single window cannot overwrite each other.
+    placed = {key for index in update.indices for key, _ in index.terms}
+    sizes = update.operands[0].shape
+    single = all(
+      dim in placed for dim, n in enumerate(sizes) if n > 1
+    ) and not any(
+      isinstance(key, Integral)
+      for x in update.operands[1:]
+      for key in x.access.keys()
+    )
+    if update.combine == "add" or (update.combine == "set" and single):
+      return update._replace(combine="add")
+    return None
+
+  def added_in_place(self, dense: Tensor, sparse: Tensor) -> Tensor | None:
+    """Returns the sum as a scatter into `dense`, if `sparse` is a few terms."""
+    array = sparse.access.array
+    if not (terms := self.sparse_terms(array)):
+      return None
+    made = self.definitions[array]
+    dims = [dim for dim, size in enumerate(made.shape) if size != 1]
+    whole = self.tensor(array, made.shape, dims)
+    if (
+      made.reduced or sparse.access != whole.access or dense.shape != made.shape
+    ):
+      return None
+    return self.scatter(dense, terms)
 
   def scatter(
     self, base: Tensor, update: Update, summed: Sequence[Clock] = ()

@@ -5,7 +5,7 @@ linear operations in between. Summing over time first lets each task keep one
 partial sum of its own, and leaves the rest to be done once.
 """
 
-from numbers import Integral
+import math
 from typing import Any
 
 from . import expression
@@ -19,9 +19,12 @@ from .tensors import Definition
 from .tensors import Part
 from .tensors import Recorder
 from .tensors import Tensor
+from .tensors import Update
 
 # Keeps Python's stack shallow. A longer chain is summed where it ends.
 _MAX_DEPTH = 60
+# If more terms than this may land on one element, a scatter sums in float64.
+_MAX_FLOAT32_HITS = 4096
 
 
 class Totals:
@@ -43,7 +46,7 @@ class Totals:
     for array, made in recorder.definitions.items():
       if (
         _is_sum(made)
-        or self._scatters_a_sum(made)
+        or self._added_terms(array)
         or any(map(self._is_movable, self._linear_operands(made)))
       ):
         self._movable.add(array)
@@ -54,24 +57,12 @@ class Totals:
   def _is_movable(self, x: Tensor) -> bool:
     return self._varies(x) and x.access.array in self._movable
 
-  def _scatters_a_sum(self, made: Definition) -> bool:
-    """Whether an array is a few terms among zeros, as a lookup's gradient is."""
-    if made.name != "scatter":
-      return False
-    base, update = made.args
-    fill = self._recorder.definitions.get(base.access.array)
-    if fill is None or fill.name != "constant" or fill.detail != 0:
-      return False
-    # One window, whose elements cannot overwrite each other.
-    single = not any(
-      isinstance(k, Integral)
-      for x in update.operands[1:]
-      for k in x.access.keys()
-    )
-    placed = {key for index in update.indices for key, _ in index.terms}
-    sizes = update.operands[0].shape
-    single &= all(dim in placed for dim, size in enumerate(sizes) if size > 1)
-    return update.combine == "add" or (update.combine == "set" and single)
+  def _added_terms(self, array: Array) -> Update | None:
+    """Returns what a scatter adds to its base, if that is all that it does."""
+    made = self._recorder.definitions.get(array)
+    if made and made.name == "scatter" and made.args[1].combine == "add":
+      return made.args[1]
+    return self._recorder.sparse_terms(array)
 
   def _linear_operands(self, made: Definition) -> list[Tensor]:
     """Returns the operands whose totals give the result's, if any do."""
@@ -116,22 +107,25 @@ class Totals:
       reduced=[self._clock, *dims],
     )
 
-  def _scattered(self, made: Definition, shape: tuple[int, ...]) -> Any:
-    base, update = made.args
-    wide = expression.F64 if base.dtype.kind == "f" else base.dtype
-    total = self._recorder.scatter(
-      self._recorder.full(0, wide, base.shape),
-      update._replace(combine="add"),
-      (self._clock, *made.reduced),
+  def _scattered(self, made: Definition, terms: Update, depth: int) -> Any:
+    base, summed = made.args[0], (self._clock, *made.reduced)
+    sizes = terms.operands[0].shape
+    placed = {key for index in terms.indices for key, _ in index.terms}
+    hits = math.prod(clock.size for clock in summed)
+    hits *= math.prod(n for dim, n in enumerate(sizes) if dim not in placed)
+    drifts = base.dtype.kind == "f" and hits > _MAX_FLOAT32_HITS
+    zeros = self._recorder.full(
+      0, expression.F64 if drifts else base.dtype, base.shape
     )
-    return reshape(total, shape=shape).convert(base.dtype)
+    total = self._recorder.scatter(zeros, terms, summed).convert(base.dtype)
+    return total + self.of(base, depth)
 
   def _of_array(self, array: Array, depth: int) -> Tensor:
     recorder = self._recorder
     shape = tuple(a.size for a in array.axes if not isinstance(a, Clock))
     made = recorder.definitions.get(array, Definition("", (), shape))
-    if self._scatters_a_sum(made):
-      return self._scattered(made, shape)
+    if depth < _MAX_DEPTH and (terms := self._added_terms(array)):
+      return reshape(self._scattered(made, terms, depth), shape=shape)
     linear = self._linear_operands(made) if depth < _MAX_DEPTH else []
     if not any(map(self._is_movable, linear)):
       if _is_sum(made) or made.name == "mul":

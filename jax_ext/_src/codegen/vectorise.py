@@ -280,17 +280,17 @@ class _Trial:
   def _add_product(self, op: Op, section: Section) -> None:
     rows, depth, columns, packed, accumulates = op.detail
     operands = list(op.operands)
-    if op.name == "pack":
-      # It takes either layout.
-      if self._mismatched(operands[0], depth[0]):
-        operands[0] = self._contiguous(op, 0, columns, section)
-      else:
-        operands[0] = self._contiguous(op, 0, depth[0], section)
-    else:
+    if op.name == "product":
       along = rows[0] if accumulates else depth[0]
       operands[0] = self._contiguous(op, 0, along, section)
-      if not packed:
-        operands[1] = self._contiguous(op, 1, columns, section)
+    if op.name == "pack" or not packed:
+      # The library takes weights that are contiguous either way.
+      right = operands[-1]
+      by_depth = not accumulates and self.result.minor_axis(
+        right.array
+      ) is _unit_step(right, depth[0])
+      along = depth[0] if by_depth else columns
+      operands[-1] = self._contiguous(op, -1, along, section)
     moved = [x for x, old in zip(operands, op.operands) if x is not old]
     self.result.cost += self._count(op.axes, columns) * instructions(op) + sum(
       _TRANSPOSE_COST * self._count(x.array.axes, self.result.minor[x.array])

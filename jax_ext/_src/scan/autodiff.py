@@ -136,7 +136,7 @@ def _linearize_in_blocks(
 
   def linear(residuals: Sequence[Any], *tangents: Any) -> list[Any]:
     dots = map(ad.instantiate_zeros, pick(tangents, active))
-    return place(tree.unflatten(residuals)(*dots), has_tangent, zeros)
+    return place(jax.tree.unflatten(tree, residuals)(*dots), has_tangent, zeros)
 
   return results, has_tangent, saved, linear
 

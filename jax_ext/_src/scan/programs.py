@@ -14,7 +14,7 @@ from ..codegen.program import Program
 
 # The most equations in a user's step, once its calls are inlined. LLVM's time
 # grows faster than the code does.
-MAX_EQUATIONS = 2000
+MAX_EQUATIONS = 4000
 # Derivatives are longer, and complex and narrow types take several operations.
 MAX_DERIVED_EQUATIONS = 8 * MAX_EQUATIONS
 _MAX_OPERATIONS = 2 * MAX_DERIVED_EQUATIONS

@@ -52,12 +52,9 @@ def _kernel(loop: Loop) -> Iterator[str]:
   if not program.ops:
     return
   target = machine.current_target()
-  stages = pipeline.stages(program, target)
-  # One before it may pack the weights.
-  stage, *later = stages[
-    all(op.name != "product" for op in stages[0].program.ops)
-    and any(op.name == "pack" for op in stages[0].program.ops) :
-  ]
+  stage, *later = pipeline.stages(program, target)
+  if all(program.time not in op.axes for op in stage.program.ops) and later:
+    stage, *later = later  # The first only packs the weights.
   lanes = " x ".join(str(axis.size) for axis in stage.lanes) or "none"
   line = f"lanes: {lanes}, in {_counted(stage.tasks, 'task')}"
   yield line + "; sums across them end in a later stage" * bool(later)
@@ -78,12 +75,24 @@ def _kernel(loop: Loop) -> Iterator[str]:
     if section in work
   ]:
     yield f"hoisted: {', '.join(hoisted)}"
+  products = [at for op, at in vectors.sections.items() if op.name == "product"]
+  if products:
+    inside = products.count(Section.RECURRENCE)
+    outside = len(products) - inside
+    yield f"large products: {inside} in a step, {outside} hoisted"
+
+
+def _length(loop: Loop) -> str:
+  for eqn in loop.step.eqns:
+    if eqn.primitive is scan_p and eqn.params["options"].is_block:
+      return f"{loop.length} blocks of {eqn.params['length']} steps"
+  return f"{loop.length} steps"
 
 
 def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
   loop, options = loop_of(eqn.params)
   choice = primitive.choose(loop, options, target)
-  details = [f"{options.name}: {loop.length} steps"]
+  details = [f"{options.name}: {_length(loop)}"]
   if choice.kernel and loop.length:
     details += _kernel(loop)
   if saved := [

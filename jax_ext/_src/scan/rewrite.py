@@ -22,6 +22,7 @@ from ..lax_utils import kernels
 from ..lax_utils.stages import place
 from . import autodiff  # noqa: F401 - Registers rules.
 from . import batching  # noqa: F401 - Registers a rule.
+from . import declines
 from . import programs
 from . import report
 
@@ -115,7 +116,7 @@ def _why_not(loop: Loop, name: str, request: Request) -> str | None:
       f"{request.op}: implementation={request.implementation!r} cannot run "
       f"the loop over {name}: {reason}."
     )
-  return reason
+  return reason or (None if request.implementation else declines.slower(loop))
 
 
 def replacement(eqn: core.JaxprEqn, request: Request) -> list[core.JaxprEqn]:

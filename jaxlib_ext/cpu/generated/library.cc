@@ -55,18 +55,19 @@ int64_t RowStride(const Product& p, const Matrix& m) {
 
 template <typename T>
 RightMatrix<T> Right(const Product& p) {
-  return RightMatrix<T>::Straight(p.right.data, kDTypeOf<T>, p.short_side,
-                                  p.columns, p.right.inner_stride);
+  if (p.right.column_stride <= 1) {  // It is 0 once the matrix is packed.
+    return RightMatrix<T>::Straight(p.right.data, kDTypeOf<T>, p.short_side,
+                                    p.columns, p.right.inner_stride);
+  }
+  auto right = RightMatrix<T>::Transposed(p.right.data, kDTypeOf<T>, 1,
+                                          p.columns, p.short_side);
+  right.stride = p.right.column_stride;
+  return right;
 }
 
 template <typename T>
 void PackWeights(const Library& library, const Product& p) {
   RightMatrix<T> right = Right<T>(p);
-  if (p.right.column_stride != 1) {
-    right = RightMatrix<T>::Transposed(p.right.data, kDTypeOf<T>, 1, p.columns,
-                                       p.short_side);
-    right.stride = p.right.column_stride;
-  }
   right.packed = static_cast<T*>(p.result.data);
   Share(library, kMemoryBoundRows * p.short_side * p.columns, right.columns,
         TileColumns<T>(), [&](Range columns) { Pack(right, columns); });

@@ -21,7 +21,8 @@ struct Matrix {
 };
 
 // A product with one long side, of `outer * inner`, and one of `short_side`.
-// Every count is at least 1, and every matrix's columns are contiguous.
+// Every count is at least 1. Every matrix is contiguous along its rows, except
+// that a `right` of short by columns may be contiguous either way.
 struct Product {
   int64_t element_bytes;  // Of float or double.
   int64_t is_packed;      // Whether `right` is the result of `pack`.
@@ -40,9 +41,8 @@ struct Library {
   // `team` shares large products, and is null if the stage's tasks share it.
   explicit Library(Team* team);
 
-  // Lays out `right`, which is short by columns and may be contiguous either
-  // way. `result` is aligned to a cache line, and its columns are padded to
-  // one.
+  // Lays out `right`, which is short by columns. `result` is aligned to a cache
+  // line, and its columns are padded to one.
   Function pack;
   // result = left * right, where `left` is long by short.
   Function multiply;

@@ -1,0 +1,79 @@
+"""Recognises the loops that XLA runs faster."""
+
+import math
+from typing import Any
+
+from jax.extend import core
+
+from ..codegen import jaxprs
+from ..codegen import lanes
+from ..codegen import pipeline
+from ..codegen.loop import Loop
+from ..codegen.loop import scan_p
+from . import programs
+
+# Work is counted in operations on single elements. XLA spends about this much
+# on each step of a loop before it does any.
+_STEP_OVERHEAD = 50_000
+# A product's multiply-adds run this much faster than other operations.
+_PRODUCT_SPEED = 4
+# XLA reads shifted slices in place. Beyond L2, our copies of them cost more.
+_MAX_ASSEMBLED_BYTES = 2 << 20
+# With this many cores, threads gain more on a large step than fusion does.
+_MANY_CORES = 8
+_LARGE_STEP = 2_000_000
+
+
+def _work(jaxpr: Any) -> tuple[float, float]:
+  """Returns the work of every branch, and that of the cheapest ones alone."""
+  every = least = 0.0
+  for eqn in jaxpr.eqns:
+    if eqn.primitive.name == "cond":
+      branches = list(map(_work, eqn.params["branches"]))
+      every += sum(x for x, _ in branches)
+      least += min(x for _, x in branches)
+    elif eqn.primitive is scan_p:
+      inner, length = _work(eqn.params["step"]), eqn.params["length"]
+      every, least = every + length * inner[0], least + length * inner[1]
+    else:
+      every, least = every + _own_work(eqn), least + _own_work(eqn)
+  return every, least
+
+
+def _own_work(eqn: core.JaxprEqn) -> float:
+  size = sum(math.prod(aval.shape) for aval in jaxprs.types(eqn.outvars))
+  if eqn.primitive.name != "dot_general":
+    return size
+  (dims, _), _ = eqn.params["dimension_numbers"]
+  depth = math.prod(jaxprs.operand_type(eqn).shape[dim] for dim in dims)
+  return size * depth / _PRODUCT_SPEED
+
+
+def slower(loop: Loop) -> str | None:
+  """Returns why XLA would run a loop faster, if so. It must be compilable."""
+  if not loop.length:
+    return None
+  flat, _ = programs.flatten(loop)
+  every, least = _work(flat.loop.step)
+  if every > 2 * (least + _STEP_OVERHEAD):
+    return "a kernel would run every branch of a large cond, and XLA runs one"
+  program = programs.program(flat)
+  if lanes.find(program) or not program.states():
+    return None
+  copies = [op for op in program.ops if op.name == "copy" and not op.advances]
+  timed = [op for op in copies if program.time in op.axes]
+  assembled = {
+    op.result.array for op in timed if op.result != op.result.array.whole()
+  }
+  if sum(a.nbytes for a in assembled) // loop.length > _MAX_ASSEMBLED_BYTES:
+    return "a step shifts large arrays and has no lanes, so XLA is faster"
+  products = any(
+    eqn.primitive.name == "dot_general" for eqn in flat.loop.step.eqns
+  )
+  if (
+    least > _LARGE_STEP
+    and pipeline.available_cores() >= _MANY_CORES
+    and not products
+  ):
+    return "a step is large and has no lanes, so XLA's threads are faster"
+  return None
