@@ -22,5 +22,6 @@ py_library(
         ":util",
         "//jax_ext",
         "//tests/install:fresh_python",
+        "//tools/benchmarks:libraries_cases",
     ],
 ) for file in glob(["*_test.py"])]

@@ -1,4 +1,5 @@
 load("//tools:defs.bzl", "simd_library")
+load("//tools:hooks.bzl", "py_deps")
 load(":benchmark.bzl", "benchmark")
 
 package(default_visibility = [":__subpackages__"])
@@ -6,6 +7,13 @@ package(default_visibility = [":__subpackages__"])
 py_library(
     name = "timing",
     srcs = ["timing.py"],
+)
+
+py_library(
+    name = "libraries_cases",
+    srcs = ["libraries_cases.py"],
+    visibility = ["//tests/scan:__pkg__"],
+    deps = py_deps("equinox", "flax", "jax", "numpy", "optax"),
 )
 
 # <name>.py, with the files <name>_*.py beside it.

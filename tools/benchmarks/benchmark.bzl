@@ -9,5 +9,5 @@ def benchmark(name):
         srcs = [name + ".py"] + native.glob([name + "_*.py"], allow_empty = True),
         data = [":fma_peak"],
         deps = [":timing", "//jax_ext"] + ([":rnn"] if name == "gpu" else []) +
-               py_deps("flax", "jax", "numpy", "optax", "tqdm") + GPU_PLUGIN,
+               py_deps("equinox", "flax", "jax", "numpy", "optax", "tqdm") + GPU_PLUGIN,
     )

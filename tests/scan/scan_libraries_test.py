@@ -1,0 +1,47 @@
+"""Other libraries' loops, unchanged, become kernels and keep their results."""
+
+import os
+import warnings
+
+from absl.testing import parameterized
+import jax
+
+import jax_ext
+from tests import test_util
+from tests.scan import util
+from tools.benchmarks import libraries_cases
+
+
+def _gradient(function):
+  return jax.grad(lambda *args: util.energy(function(*args)))
+
+
+class LibrariesTest(util.ScanTestCase):
+  def compare(self, fused, own, *args):
+    self.assert_runs_on("cpu", fused, *args)
+    compiled = jax.jit(fused).lower(*args).compile()
+    hlo = compiled.as_text()
+    self.assertIn("jax_ext_generated", test_util.native_calls(hlo))
+    loops = [line for line in hlo.splitlines() if " while(" in line]
+    # XLA's Threefry, which runs before a rollout, is a loop over integers.
+    self.assertEmpty([line for line in loops if "f32[" in line])
+    self.assert_near(compiled(*args), jax.jit(own)(*args), 1e-5)
+
+  @parameterized.named_parameters(
+    (name, case) for name, case in libraries_cases.CASES.items()
+  )
+  def test_values_and_gradients(self, case):
+    if not case.installed() and not os.environ.get("JAX_EXT_ALL_LIBRARIES"):
+      self.skipTest(f"Needs {case.library}: run `.ci/full libraries`.")
+    with warnings.catch_warnings():
+      # Importing Dynamax meets deprecated names, and bad escapes in docstrings.
+      warnings.simplefilter("ignore", DeprecationWarning)
+      warnings.simplefilter("ignore", SyntaxWarning)
+      function, *args = case.build(**case.small)
+    fused = jax_ext.fuse_loops(function, strict=True)
+    self.compare(fused, function, *args)
+    self.compare(_gradient(fused), _gradient(function), *args)
+
+
+if __name__ == "__main__":
+  test_util.main()
