@@ -7,6 +7,8 @@ import re
 import tempfile
 
 from absl.testing import parameterized
+import jax
+import numpy as np
 
 from tests import test_util
 from tools.examples import char_lm
@@ -21,10 +23,15 @@ class CharLmTest(test_util.TestCase):
     path.write_bytes(data)
     return str(path)
 
-  def test_learns_the_default_text(self):
+  @parameterized.named_parameters(
+    ("default", []),
+    ("norm_lstm", ["--cell=norm_lstm"]),
+    ("min_gru", ["--cell=min_gru"]),
+  )
+  def test_learns_the_default_text(self, flags):
     output, errors = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
-      char_lm.main(["--steps=400", "--hidden_size=64"])
+      char_lm.main(["--steps=400", "--hidden_size=64", *flags])
     self.assertIn("400/400", errors.getvalue())
     match = re.search(
       r"back end: cpu\nspeed: .* chars/s, .*xla.* chars/s\nsample:\n"
@@ -32,7 +39,34 @@ class CharLmTest(test_util.TestCase):
       output.getvalue(),
     )
     self.assertIsNotNone(match, output.getvalue())
+    # Counting pairs of characters gives 3.3.
     self.assertLess(float(match[1]), 3)
+
+  @parameterized.parameters(*char_lm.CELLS)
+  def test_a_kernel_samples_what_the_whole_sequence_predicts(self, cell):
+    model = char_lm.init_model(jax.random.key(0), cell, 11, 24)
+    model["output"] = self.rng.standard_normal((24, 11), np.float32)
+    prompt, key = np.arange(5, dtype=np.int32), jax.random.key(1)
+    generate = lambda model: char_lm.generate(model, prompt, key, length=30)
+    self.assert_runs_on("cpu", generate, model)
+    sample = generate(model)
+    logits, _ = char_lm.predict(
+      model, np.concatenate([prompt, sample])[None], implementation="xla"
+    )
+    expected = jax.vmap(jax.random.categorical)(
+      jax.random.split(key, 30), logits[0, len(prompt) - 1 : -1] / 0.7
+    )
+    self.assert_close(sample, expected)
+
+  def test_an_ascii_terminal_gets_question_marks(self):
+    path = self.file("héllo wörld ".encode() * 200)
+    output = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    with (
+      contextlib.redirect_stdout(output),
+      contextlib.redirect_stderr(io.StringIO()),
+    ):
+      char_lm.main([path, "--steps=1", "--hidden_size=8", "--cell=min_gru"])
+    self.assertRegex(output.buffer.getvalue(), rb"sample:\n.*\?.*\n\nvalid")
 
   @parameterized.parameters(
     ("utf-8", "\n", "utf-8-sig"),

@@ -1,6 +1,7 @@
-"""Trains a character-level LSTM on a text file, in about a minute."""
+"""Trains a character-level RNN on a text file, in about a minute."""
 
 import argparse
+from collections.abc import Callable
 import functools
 import math
 import os
@@ -51,11 +52,77 @@ def read_text(name: str, encoding: str) -> str:
   return text
 
 
-def init_model(key: jax.Array, vocabulary: int, hidden: int) -> dict[str, Any]:
-  embedding_key, lstm_key = jax.random.split(key)
+def glorot(key: jax.Array, *shape: int) -> jax.Array:
+  return jax.nn.initializers.glorot_uniform()(key, shape)
+
+
+def init_lstm(key: jax.Array, hidden: int) -> Any:
+  return rnn.init(key, "lstm", EMBEDDING, hidden)
+
+
+def init_norm_lstm(key: jax.Array, hidden: int) -> Any:
+  x_key, h_key = jax.random.split(key)
+  return {
+    "wx": glorot(x_key, EMBEDDING, 4 * hidden),
+    "wh": glorot(h_key, hidden, 4 * hidden),
+    "gain": jnp.ones(4 * hidden),
+    "bias": jnp.zeros(4 * hidden),
+  }
+
+
+def norm_lstm(p: Any, xs: jax.Array, state: Any, **options: Any) -> Any:
+  """An LSTM with layer normalisation of its gates and of its cell."""
+
+  def step(state: Any, x: jax.Array) -> Any:
+    h, c = state
+    gates = jax.nn.standardize(x @ p["wx"] + h @ p["wh"])
+    i, f, g, o = jnp.split(gates * p["gain"] + p["bias"], 4, axis=-1)
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    h = jax.nn.sigmoid(o) * jnp.tanh(jax.nn.standardize(c))
+    return (h, c), h
+
+  if state is None:
+    state = (jnp.zeros((len(xs), len(p["wh"]))),) * 2
+  state, ys = jax_ext.scan(step, state, xs.swapaxes(0, 1), **options)
+  return ys.swapaxes(0, 1), state
+
+
+def init_min_gru(key: jax.Array, hidden: int) -> Any:
+  return {"w": glorot(key, EMBEDDING, 2 * hidden), "bias": jnp.zeros(hidden)}
+
+
+def min_gru(p: Any, xs: jax.Array, state: Any, **options: Any) -> Any:
+  """A GRU whose gate and candidate see only the input."""
+
+  def step(h: jax.Array, x: jax.Array) -> Any:
+    gate, candidate = jnp.split(x @ p["w"], 2, axis=-1)
+    h += jax.nn.sigmoid(gate + p["bias"]) * (candidate - h)
+    # The state is linear in the past, so the output needs a non-linearity.
+    return h, jax.nn.relu(h)
+
+  if state is None:
+    state = jnp.zeros((len(xs), len(p["bias"])))
+  state, ys = jax_ext.scan(step, state, xs.swapaxes(0, 1), **options)
+  return ys.swapaxes(0, 1), state
+
+
+# How to make each cell's weights, and how to run it as `rnn.apply` is run.
+CELLS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+  "lstm": (init_lstm, rnn.apply),
+  "norm_lstm": (init_norm_lstm, norm_lstm),
+  "min_gru": (init_min_gru, min_gru),
+}
+
+
+def init_model(
+  key: jax.Array, cell: str, vocabulary: int, hidden: int
+) -> dict[str, Any]:
+  embedding_key, cell_key = jax.random.split(key)
+  init, _ = CELLS[cell]
   return {
     "embedding": jax.random.normal(embedding_key, (vocabulary, EMBEDDING)),
-    "lstm": rnn.init(lstm_key, "lstm", EMBEDDING, hidden),
+    # Named by a key, as `jit` takes no strings among the leaves.
+    "cell": {cell: init(cell_key, hidden)},
     "output": jnp.zeros((hidden, vocabulary)),
     "bias": jnp.zeros(vocabulary),
   }
@@ -65,12 +132,10 @@ def predict(
   model: Any, tokens: Any, state: Any = None, implementation: str | None = None
 ) -> tuple[jax.Array, Any]:
   """Returns the logits of the character after each one, and the new state."""
-  y, state = rnn.apply(
-    model["lstm"],
-    model["embedding"][tokens],
-    state,
-    implementation=implementation,
-  )
+  ((cell, weights),) = model["cell"].items()
+  _, apply = CELLS[cell]
+  x = model["embedding"][tokens]
+  y, state = apply(weights, x, state, implementation=implementation)
   return y @ model["output"] + model["bias"], state
 
 
@@ -113,7 +178,13 @@ def generate(model: Any, prompt: Any, key: jax.Array, length: int) -> jax.Array:
 
   logits, state = predict(model, prompt[None])
   keys = jax.random.split(key, length)
-  return jax.lax.scan(next_character, (logits[:, -1:], state), keys)[1]
+  return jax_ext.scan(next_character, (logits[:, -1:], state), keys)[1]
+
+
+def printable(text: str) -> str:
+  """Replaces the characters that the output's encoding lacks."""
+  encoding = sys.stdout.encoding or "utf-8"
+  return text.encode(encoding, "replace").decode(encoding)
 
 
 def validate(model: Any, tokens: np.ndarray) -> float:
@@ -134,6 +205,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     "file", nargs="?", help="the text (default: Python's language reference)"
   )
   parser.add_argument("--encoding", default="utf-8-sig", help="default: UTF-8")
+  parser.add_argument(
+    "--cell", choices=CELLS, default="lstm", help="default: lstm"
+  )
   parser.add_argument("--steps", type=int, default=1000, help="default: 1000")
   parser.add_argument(
     "--hidden_size", type=int, default=256, help="default: 256"
@@ -154,7 +228,9 @@ def main(argv: list[str] | None = None) -> None:
   training, held_out = np.split(tokens.astype(np.int32), [len(text) * 19 // 20])
   print(f"text: {len(text):,} characters, {len(alphabet)} distinct", flush=True)
 
-  model = init_model(jax.random.key(0), len(alphabet), args.hidden_size)
+  model = init_model(
+    jax.random.key(0), args.cell, len(alphabet), args.hidden_size
+  )
   optimizer = optax.chain(
     optax.clip_by_global_norm(1.0),
     optax.adam(optax.cosine_decay_schedule(8e-3, args.steps)),
@@ -180,7 +256,8 @@ def main(argv: list[str] | None = None) -> None:
   )
   model = carry[0]
   sample = generate(model, training[:WINDOW], jax.random.key(1), length=400)
-  print("sample:\n" + "".join(map(chr, alphabet[np.asarray(sample)])) + "\n")
+  characters = "".join(map(chr, alphabet[np.asarray(sample)]))
+  print(f"sample:\n{printable(characters)}\n")
   print(f"validation: {validate(model, held_out):.2f} bits/char")
 
 
