@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 import jax
+from jax._src import checkify
 from jax._src import core
 from jax._src import dispatch
 from jax._src import linear_util
@@ -249,6 +250,23 @@ def wrapped_rules(
     for name, rule in eqn.params.items()
     if name in wrappers and isinstance(rule, linear_util.WrappedFun)
   }
+
+
+def check_through(
+  primitive: core.Primitive, reference: Callable[..., Any]
+) -> None:
+  """Makes `checkify` look into `reference(*operands, **params)` instead."""
+
+  # Later releases pass a context first.
+  first = int("ctx" in inspect.signature(checkify.checkify_jaxpr).parameters)
+
+  def rule(*args: Any, **params: Any) -> Any:
+    error, enabled, *operands = args[first:]
+    closed = jax.make_jaxpr(functools.partial(reference, **params))(*operands)
+    run: Any = checkify.checkify_jaxpr
+    return run(*args[:first], closed, enabled, error, *operands)
+
+  checkify.error_checks[primitive] = rule
 
 
 def register_partial_eval_rules(

@@ -1,6 +1,7 @@
 """Indexing by values inside a step, in range or not, next to guard pages."""
 
 import functools
+from unittest import mock
 
 from absl.testing import parameterized
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
+from jax_ext._src.codegen import sections
 from tests import test_util
 from tests.codegen import guard_pages
 from tests.scan import util
@@ -143,6 +145,19 @@ class IndexingTest(util.ScanTestCase):
 
     args = self.normal(5, 20), self.normal(30, 20), self.indices(30) % 5
     self.check_with_gradients(function, *args)
+
+  def test_work_that_leaves_the_loop_sees_a_carry_before_its_update(self):
+    def function(scan, memory, xs):
+      def step(memory, x):
+        old = jnp.exp(memory[1])
+        return jnp.sin(memory.at[(x > 0).astype(int)].set(x)), old
+
+      return scan(step, memory, xs)
+
+    assign = sections.assign
+    always = lambda program, hoist: assign(program, hoist=True)
+    with mock.patch.object(sections, "assign", always):
+      self.check(function, self.normal(3), self.normal(40))
 
   def test_a_step_does_not_cost_the_size_of_what_it_indexes(self):
     """With a copy at each step, this would take 10**12 operations."""

@@ -6,6 +6,7 @@ from absl.testing import parameterized
 import jax
 from jax import export
 from jax import lax
+from jax.experimental import checkify
 import jax.numpy as jnp
 import numpy as np
 
@@ -233,6 +234,12 @@ class TransformTest(util.ScanTestCase):
       result = jax_ext.scan(step, 0.0, jnp.array([1.0, 2]))
     self.assertEqual(seen, [1, 2])
     self.assert_close(result, (3, np.array([0, 1])))
+
+  def test_checkify_sees_inside(self):
+    logs = lambda xs: jax_ext.scan(lambda h, x: (h + jnp.log(x), h), 0.0, xs)
+    checked = jax.jit(checkify.checkify(logs, checkify.float_checks))
+    self.assertIsNone(checked(jnp.array([1.0, 2]))[0].get())
+    self.assertIn("nan", checked(jnp.array([1.0, -2]))[0].get())
 
   def test_donation(self):
     f = functools.partial(_cell, util.scan)

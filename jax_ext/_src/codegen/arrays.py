@@ -186,5 +186,6 @@ class Arrays:
       )
       old = at.load(width, stride)
       if op.detail.combine != "set":
-        x = expression.apply(op.detail.combine, old, x)  # type: ignore[assignment]
-      at.store(expression.select(mask, x, old), stride)
+        x = expression.apply(op.detail.combine, old, x)
+      kept: Any = expression.select(mask, x, old)
+      at.store(kept, stride)

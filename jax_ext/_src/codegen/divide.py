@@ -7,6 +7,7 @@ import math
 from . import lanes as lanes_lib
 from . import sections
 from . import vectorise
+from .program import Access
 from .program import Array
 from .program import Axis
 from .program import Clock
@@ -160,17 +161,14 @@ class _Blocks:
   def _resident_bytes(self) -> int:
     program = self._program
 
-    def share(array: Array) -> int:
-      axes = (a for a in array.axes if not isinstance(a, Clock))
-      return array.dtype.itemsize * math.prod(
-        self.sizes.get(a, a.size) for a in axes
-      )
+    def share(access: Access) -> int:
+      """Returns the bytes that one step of the innermost loop touches."""
+      axes = (a for a in access.keys() if isinstance(a, Axis) and not isinstance(a, Clock))
+      return access.array.dtype.itemsize * math.prod(self.sizes.get(a, a.size) for a in axes)
 
-    totals = [
-      op.result.array for op in program.ops if program.time in op.reduced
-    ]
-    kept = sum(map(share, [*program.states(), *totals]))
-    return max(kept, *(share(op.result.array) for op in program.ops))
+    kept = (op for op in program.ops if op.advances or program.time in op.reduced)
+    largest = max(share(op.result) for op in program.ops)
+    return max(largest, sum(share(op.result) for op in kept))
 
   def fit_cache(self) -> None:
     for axis in self._lanes:

@@ -40,7 +40,7 @@ def _innermost(axes: list[Axis]) -> tuple[Axis, ...]:
 
 
 def _matrices(
-  op: Op, minor: set[Axis], states: set[Array]
+  op: Op, minor: set[Axis], overwritten: set[Array]
 ) -> tuple[Access, Access, Matrices] | None:
   """Returns a sum of products as a product of matrices, if that pays."""
   if op.name != "reduce" or len(op.operands) != 2:
@@ -56,7 +56,7 @@ def _matrices(
     columns = [a for a in kept if a not in lefts and not isinstance(a, Clock)]
     if not columns or not _steps_along(right, columns[-1]):
       continue
-    fixed = not clocks(rights) and right.array not in states
+    fixed = not clocks(rights) and right.array not in overwritten
     reused = fixed and bool(clocks(op.axes)) and not accumulates
     steps = math.prod(clock.size for clock in clocks(op.axes))
     packed = reused and steps > _MAX_UNPACKED_STEPS
@@ -131,14 +131,14 @@ def _merged(group: list[Op]) -> list[Op]:
   return [*joins, product, *slices]
 
 
-def _with_merged(ops: list[Op], states: set[Array]) -> list[Op]:
+def _with_merged(ops: list[Op], overwritten: set[Array]) -> list[Op]:
   groups = collections.defaultdict(list)
   for op in ops:
     if op.name == "product" and op.detail.packed:
       (left, right), matrices = op.operands, op.detail
       plain = set(right.keys()) == {*matrices.depth, matrices.columns}
-      # A state may change between two products.
-      if plain and left.array not in states:
+      # An array may change between two products.
+      if plain and left.array not in overwritten:
         groups[left, matrices.depth].append(op)
   merged = [group for group in groups.values() if len(group) > 1]
   # A later member's weights must be ready when the first member runs.
@@ -155,16 +155,16 @@ def _with_merged(ops: list[Op], states: set[Array]) -> list[Op]:
 def with_products(program: Program) -> Program:
   """Returns the program with its large sums of products replaced."""
   minor = {b.array.axes[-1] for b in program.results if b.array.axes}
-  states = {op.result.array for op in program.ops if op.advances}
+  overwritten = program.overwritten()
   ops: list[Op] = []
   for op in program.ops:
-    if found := _matrices(op, minor, states):
+    if found := _matrices(op, minor, overwritten):
       left, right, matrices = found
       op = op.replace(name="product", operands=(left, right), detail=matrices)
       if matrices.accumulates:
         ops.append(Op("constant", op.result.array.axes, op.result, (), 0))
     ops.append(op)
   final: list[Op] = []
-  for op in _with_merged(ops, states):
+  for op in _with_merged(ops, overwritten):
     final += _packing(op) if op.name == "product" and op.detail.packed else [op]
   return program.replace(ops=tuple(final))

@@ -298,6 +298,16 @@ class Program:
     """Returns the arrays that a step of the outermost loop leaves the next."""
     return [op.result.array for op in self.ops if op.advances is self.time]
 
+  def overwritten(self) -> set[Array]:
+    """Returns the arrays whose readers see other values at other moments."""
+    read: set[Array] = set()
+    found = set()
+    for op in self.ops:
+      if op.advances or op.result.array in read:
+        found.add(op.result.array)
+      read.update(operand.array for operand in op.operands)
+    return found
+
   def axes(self) -> list[Axis]:
     return list(dict.fromkeys(axis for op in self.ops for axis in op.axes))
 

@@ -57,11 +57,11 @@ def _with_total(op: Op, section: Section) -> Iterator[tuple[Op, Section]]:
 
 def _timed_sections(program: Program, hoist: bool) -> dict[Op, Section]:
   timed = [op for op in program.ops if program.time in op.axes]
-  states = set(program.states())
+  overwritten = program.overwritten()
   serial = [
     op
     for op in timed
-    if len(clocks(op.axes)) > 1 or any(x.array in states for x in op.accesses)
+    if len(clocks(op.axes)) > 1 or any(x.array in overwritten for x in op.accesses)
   ]
   if not serial:
     return dict.fromkeys(timed, Section.AFTER)

@@ -122,8 +122,8 @@ class _Trial:
     self._scalar_recurrence = scalar_recurrence
     self._time, self._extent, self._width = program.time, extent, width
     self.result = Vectors(preferred=preferred)
-    # A copy of one of these would be out of date by the next step.
-    self._states = {op.result.array for op in program.ops if op.advances}
+    # A copy of one of these would soon be out of date.
+    self._overwritten = program.overwritten()
     self._written_in: dict[Array, Section] = {}
     self._written_along: dict[Array, tuple[Axis, ...]] = {}
     self._transposed: dict[tuple[Array, Axis, Section], Array] = {}
@@ -159,7 +159,7 @@ class _Trial:
     self, array: Array, minor: Axis, reader: Section
   ) -> Section | None:
     """Returns where to transpose an array, or None if nowhere is in time."""
-    if array in self._states and reader is not Section.EPILOGUE:
+    if array in self._overwritten and reader is not Section.EPILOGUE:
       return None
     if self._time not in array.axes:
       written = self._written_in.get(array, Section.PROLOGUE)

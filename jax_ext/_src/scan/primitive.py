@@ -103,6 +103,12 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
   return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
 
 
+def _through_xla(*operands: Any, **params: Any) -> list[Any]:
+  loop, options = loop_of(params)
+  return reference.run(loop, options.unroll, *operands)
+
+
 mlir.register_lowering(scan_p, _lower)
+compat.check_through(scan_p, _through_xla)
 compat.require_devices_during_lowering(scan_p)
 compat.keep_high_level_inside(scan_p)
