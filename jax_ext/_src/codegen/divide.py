@@ -92,7 +92,7 @@ class _Blocks:
   def __init__(
     self, program: Program, lanes: list[Axis], target: Target
   ) -> None:
-    self._program = program
+    self._program, self._target = program, target
     self._vectors = vectorise.vectorise(program, {}, target)
     self.sizes: dict[Axis, int] = {}
     if not program.states():
@@ -112,7 +112,12 @@ class _Blocks:
       for axis in op.reduced
     }
     self._lanes.sort(key=summed.__contains__)
-    self._contiguous = {a.axes[-1] for a in _outside(program) if a.axes}
+    # The axes along which the arrays that matter are read and written in runs.
+    arrays = _outside(program)
+    least = sum(array.nbytes for array in arrays) / 32
+    self._contiguous = {
+      a.axes[-1] for a in arrays if a.axes and a.nbytes > least
+    }
 
   def _grain(self, axis: Axis) -> int:
     if axis is self._program.time:
@@ -141,6 +146,17 @@ class _Blocks:
     self.sizes = sizes
     return True
 
+  def _reconsider_vector(self, tasks: int) -> None:
+    """Gives up a vector of lanes if other vectors on more threads are faster."""
+    axis = self._vectors.preferred
+    if self._lanes != [axis] or axis is None or axis.size >= tasks * GRAIN:
+      return
+    blocks = {axis: _ceil(axis.size, tasks)}
+    vectors = vectorise.vectorise(self._program, blocks, self._target)
+    one_vector = self._vectors.cost / _ceil(axis.size, GRAIN)
+    if vectors.cost < 0.8 * one_vector:
+      self._vectors = vectors
+
   def spread(self, cores: int) -> None:
     """Makes a task for each core that the work is worth."""
     traffic = sum(array.nbytes for array in _outside(self._program))
@@ -149,6 +165,7 @@ class _Blocks:
     if self._program.states():
       step_cost = cost / self._program.time.size
       wanted = min(wanted, int(step_cost // _MIN_STEP_COST))
+    self._reconsider_vector(wanted)
     for axis in self._lanes:
       units = _ceil(axis.size, self._grain(axis))
       # A few units that do not share out evenly become a task each.
@@ -163,10 +180,18 @@ class _Blocks:
 
     def share(access: Access) -> int:
       """Returns the bytes that one step of the innermost loop touches."""
-      axes = (a for a in access.keys() if isinstance(a, Axis) and not isinstance(a, Clock))
-      return access.array.dtype.itemsize * math.prod(self.sizes.get(a, a.size) for a in axes)
+      axes = (
+        a
+        for a in access.keys()
+        if isinstance(a, Axis) and not isinstance(a, Clock)
+      )
+      return access.array.dtype.itemsize * math.prod(
+        self.sizes.get(a, a.size) for a in axes
+      )
 
-    kept = (op for op in program.ops if op.advances or program.time in op.reduced)
+    kept = (
+      op for op in program.ops if op.advances or program.time in op.reduced
+    )
     largest = max(share(op.result) for op in program.ops)
     return max(largest, sum(share(op.result) for op in kept))
 

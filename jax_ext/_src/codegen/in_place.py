@@ -64,7 +64,11 @@ def _changes(program: Program) -> Iterator[_Change]:
     if to.home is Home.RESULT:
       # An inner loop's outputs go straight to the result.
       alone = first.name == "copy" and not others and readers[source] == [op]
-      if alone and set(to.axes) == set(source.axes) and len(clocks(first.axes)) > 1:
+      if (
+        alone
+        and set(to.axes) == set(source.axes)
+        and len(clocks(first.axes)) > 1
+      ):
         if first.result.follows(to.axes[-1]):
           yield without(op), {source: to}
     elif op.advances:

@@ -61,7 +61,8 @@ def _timed_sections(program: Program, hoist: bool) -> dict[Op, Section]:
   serial = [
     op
     for op in timed
-    if len(clocks(op.axes)) > 1 or any(x.array in overwritten for x in op.accesses)
+    if len(clocks(op.axes)) > 1
+    or any(x.array in overwritten for x in op.accesses)
   ]
   if not serial:
     return dict.fromkeys(timed, Section.AFTER)

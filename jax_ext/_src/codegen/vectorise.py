@@ -125,7 +125,7 @@ class _Trial:
     # A copy of one of these would soon be out of date.
     self._overwritten = program.overwritten()
     self._written_in: dict[Array, Section] = {}
-    self._written_along: dict[Array, tuple[Axis, ...]] = {}
+    self._written_as_vectors: set[Array] = set()
     self._transposed: dict[tuple[Array, Axis, Section], Array] = {}
 
   def _count(self, axes: tuple[Axis, ...], vector: Axis | None = None) -> int:
@@ -177,9 +177,7 @@ class _Trial:
     """Returns the cost of moving elements into or out of fresh vectors."""
     if self._written_in.get(access.array) is not Section.RECURRENCE:
       return 0
-    was_vector = any(
-      a in access.array.axes for a in self._written_along[access.array]
-    )
+    was_vector = access.array in self._written_as_vectors
     if was_vector == (vector in access.keys()):
       return 0
     axes = {key: None for key in access.keys() if isinstance(key, Axis)}
@@ -227,7 +225,8 @@ class _Trial:
   def _record(self, op: Op, section: Section, axes: tuple[Axis, ...]) -> None:
     self.result.sections[op], self.result.axes[op] = section, axes
     self._written_in[op.result.array] = section
-    self._written_along[op.result.array] = axes
+    if op.name == "product" or not set(axes).isdisjoint(op.result.keys()):
+      self._written_as_vectors.add(op.result.array)
 
   def _laid_out(self, access: Access, vector: Axis, reader: Section) -> Access:
     """Returns the access, from a copy if that makes it contiguous."""
@@ -297,7 +296,6 @@ class _Trial:
       for x in moved
     )
     self._record(op.replace(operands=tuple(operands)), section, ())
-    self._written_along[op.result.array] = (columns,)
 
   def add_all(self, sections: Mapping[Op, Section]) -> None:
     for op in sections:
