@@ -207,6 +207,12 @@ class ReportTest(util.ScanTestCase):
         self.assertEqual(op.implementation, expected)
         self.assertEqual(why in str(op), expected == "xla")
 
+  def test_a_scan_over_large_layers_is_left_to_xla(self):
+    run = lambda h, ws: jax_ext.scan(lambda h, w: (h @ w, None), h, ws)
+    for size, expected in (512, "xla"), (64, "cpu"):
+      types = [jax.ShapeDtypeStruct((*s, size), "f") for s in [(4,), (9, size)]]
+      self.assert_runs_on(expected, run, *types)
+
   def test_the_switch_prints_each_pass(self):
     printed = io.StringIO()
     with mock.patch.dict(os.environ, JAX_EXT_PRINT_PASSES="1"):

@@ -147,7 +147,7 @@ class _Blocks:
     return True
 
   def _reconsider_vector(self, tasks: int) -> None:
-    """Gives up a vector of lanes if other vectors on more threads are faster."""
+    """Gives up a vector of lanes if other vectors on more threads win."""
     axis = self._vectors.preferred
     if self._lanes != [axis] or axis is None or axis.size >= tasks * GRAIN:
       return

@@ -23,7 +23,7 @@ from .program import upstream
 _MIN_SIDE = 8
 _MIN_WEIGHTS = 1024
 # Over so few steps, packing a block at each use beats writing all of them out.
-_MAX_UNPACKED_STEPS = 2
+MAX_UNPACKED_STEPS = 2
 # A packed matrix's columns are padded to a cache line of float32.
 _COLUMN_GRAIN = 16
 
@@ -59,7 +59,7 @@ def _matrices(
     fixed = not clocks(rights) and right.array not in overwritten
     reused = fixed and bool(clocks(op.axes)) and not accumulates
     steps = math.prod(clock.size for clock in clocks(op.axes))
-    packed = reused and steps > _MAX_UNPACKED_STEPS
+    packed = reused and steps > MAX_UNPACKED_STEPS
     if accumulates:
       rows = [axis for axis in rows[-1:] if not isinstance(axis, Clock)]
     inner = rows if accumulates else op.reduced

@@ -8,6 +8,8 @@ from jax.extend import core
 from ..codegen import jaxprs
 from ..codegen import lanes
 from ..codegen import pipeline
+from ..codegen import products
+from ..codegen.loop import Kind
 from ..codegen.loop import Loop
 from ..codegen.loop import scan_p
 from . import programs
@@ -17,6 +19,8 @@ from . import programs
 _STEP_OVERHEAD = 50_000
 # A product's multiply-adds run this much faster than other operations.
 _PRODUCT_SPEED = 4
+# The elements of a matrix whose product with a carry hides the loop's overhead.
+_LARGE_WEIGHTS = 1 << 17
 # XLA reads shifted slices in place. Beyond L2, our copies of them cost more.
 _MAX_ASSEMBLED_BYTES = 2 << 20
 # With this many cores, threads gain more on a large step than fusion does.
@@ -49,6 +53,24 @@ def _own_work(eqn: core.JaxprEqn) -> float:
   return size * depth / _PRODUCT_SPEED
 
 
+def _reads_large_weights_once(loop: Loop) -> bool:
+  """Whether a carry is multiplied by weights that no later step uses again."""
+  carried, sliced = (
+    jaxprs.dependent(loop.step, [port.kind is kind for port in loop.operands])
+    for kind in (Kind.CARRY, Kind.STEPWISE)
+  )
+  for eqn in loop.step.eqns:
+    operands = jaxprs.variables(eqn.invars)
+    if eqn.primitive.name == "dot_general" and not carried.isdisjoint(operands):
+      for x, aval in zip(operands, jaxprs.types(operands)):
+        once = x in sliced or loop.length <= products.MAX_UNPACKED_STEPS
+        if (
+          once and x not in carried and math.prod(aval.shape) >= _LARGE_WEIGHTS
+        ):
+          return True
+  return False
+
+
 def slower(loop: Loop) -> str | None:
   """Returns why XLA would run a loop faster, if so. It must be compilable."""
   if not loop.length:
@@ -57,6 +79,8 @@ def slower(loop: Loop) -> str | None:
   every, least = _work(flat.loop.step)
   if every > 2 * (least + _STEP_OVERHEAD):
     return "a kernel would run every branch of a large cond, and XLA runs one"
+  if _reads_large_weights_once(flat.loop):
+    return "its large weights are hardly reused, so XLA's products are as fast"
   program = programs.program(flat)
   if lanes.find(program) or not program.states():
     return None
@@ -67,13 +91,13 @@ def slower(loop: Loop) -> str | None:
   }
   if sum(a.nbytes for a in assembled) // loop.length > _MAX_ASSEMBLED_BYTES:
     return "a step shifts large arrays and has no lanes, so XLA is faster"
-  products = any(
+  multiplies = any(
     eqn.primitive.name == "dot_general" for eqn in flat.loop.step.eqns
   )
   if (
     least > _LARGE_STEP
     and pipeline.available_cores() >= _MANY_CORES
-    and not products
+    and not multiplies
   ):
     return "a step is large and has no lanes, so XLA's threads are faster"
   return None
