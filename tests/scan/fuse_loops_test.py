@@ -41,6 +41,15 @@ _with_vjp.defvjp(
   lambda w, g: (g.sum((0, 1)), _counted(w, g)),
 )
 
+
+def _solved(w, xs):
+  def solve(_, b):
+    return lax.fori_loop(0, 30, lambda _, x: b - jnp.sin(w) * x / 2, b)
+
+  scaled = lambda x: (1 + jnp.sin(w) / 2) * x
+  return lax.custom_linear_solve(scaled, xs, solve, symmetric=True)
+
+
 _PLACES = {
   "plain": _library,
   "fori_loop": _counted,
@@ -51,6 +60,7 @@ _PLACES = {
   "cond": lambda w, xs: lax.cond(w[0] > 0, _library, _counted, w, xs),
   "custom_jvp": _with_jvp,
   "custom_vjp": _with_vjp,
+  "custom_linear_solve": _solved,
 }
 
 

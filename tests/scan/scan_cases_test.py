@@ -228,6 +228,38 @@ class CpuCasesTest(_Cases, util.ScanTestCase):
       jax.grad(by_product)(jnp.ones(1), xs), np.array([1e5]), rtol=1e-4
     )
 
+  @parameterized.parameters((1000, 1000), (8, 4000), (2, 50_000))
+  def test_a_large_weights_gradient_does_not_drift_in_inner_loops(
+    self, outer, inner
+  ):
+    def loss(w, xs):
+      def step(h, x):
+        return h * x[0], jnp.where(h > 0, h, 0) @ w
+
+      def block(h, xs):
+        h, ys = lax.scan(step, h, xs)
+        return h, ys.sum() / 10
+
+      return self.scan(block, jnp.ones((2, 32)), xs)[1].sum()
+
+    xs = jnp.ones((outer, inner, 1))
+    self.assert_close(
+      jax.jit(jax.grad(loss))(jnp.ones((32, 32)), xs),
+      np.full((32, 32), outer * inner / 5),
+      rtol=1e-4,
+    )
+
+  def test_an_accumulators_terms_are_computed_before_they_are_summed(self):
+    steps = 100_000
+    a = jnp.full((steps, 4), 256.0)
+    total = lambda term, *xs: self.scan(
+      lambda c, x: (c + term(*x), None), jnp.zeros((), "f"), xs
+    )[0]
+    gaps = total(lambda a, b: b.sum() - a.sum(), a, a.at[:, 0].add(2**-13))
+    self.assert_close(gaps, steps * 2**-13, rtol=1e-5)
+    scaled = total(lambda x: x.sum() / 2.0**40, a * 2.0**110)
+    self.assert_close(scaled, steps * 2.0**80, rtol=1e-5)
+
   def test_long_sums_within_a_step_do_not_drift(self):
     step = lambda h, x: (x * h / 2, (x.sum(), (h + 1) @ x, jnp.cumsum(x)[-1]))
     sums = self.scan(step, jnp.zeros(10**6), jnp.full((2, 10**6), 0.1))[1]

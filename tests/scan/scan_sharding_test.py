@@ -102,6 +102,37 @@ class ShardingTest(util.ScanTestCase):
     )
     self.compare(*functions, mesh, specs, self.arguments())
 
+  def test_the_gradient_of_a_function_of_a_sum_across_devices(self):
+    def masked_mean(scan, w, h, xs):
+      def step(h, x):
+        h = jnp.tanh(w * h + x)
+        valid = x[:, :1] > -1
+        return h, ((h * valid).sum() / valid.sum(), jnp.sqrt((h * h).mean()))
+
+      return scan(step, h, xs)
+
+    mesh = test_util.mesh(data=(4, AxisType.Auto))
+    specs = P(), P("data"), P(None, "data")
+    self.check_sharded(masked_mean, mesh, specs, self.arguments())
+
+  @parameterized.parameters(0, 3, 7)
+  def test_extremes_across_devices(self, row_with_nan):
+    def extremes(scan, w, h, xs):
+      def step(h, x):
+        h = w * h / 4 + x
+        found = h.max(0), h.min(), (h > 2).any(), (h > -2).all()
+        return h, (*found, (x > 0).sum(1).max())
+
+      return scan(step, h, xs)
+
+    w, h, xs = self.arguments()
+    xs[15, row_with_nan, 2] = np.nan
+    mesh = test_util.mesh(data=(4, AxisType.Auto))
+    functions = (functools.partial(extremes, s) for s in (util.scan, lax.scan))
+    self.compare(
+      *functions, mesh, (P(), P("data"), P(None, "data")), (w, h, xs)
+    )
+
   def test_an_iota_counts_across_devices(self):
     mesh = test_util.mesh(data=(4, AxisType.Auto))
     self.check_sharded(
@@ -144,6 +175,37 @@ class ShardingTest(util.ScanTestCase):
         check_vma=check_vma,
       )(*args)
 
+    ours, theirs = map(
+      _with_gradients, (mapped, functools.partial(states, lax.scan))
+    )
+    self.compare(ours, theirs, mesh, specs, self.arguments())
+
+  @parameterized.parameters("checkpoint", "cond", "loop", "all")
+  def test_shard_map_with_a_weight_deep_in_the_step(self, place):
+    mesh = test_util.mesh(data=(4, AxisType.Auto))
+    specs = P(), P("data"), P(None, "data")
+
+    def states(scan, w, h, xs):
+      def cell(h, x):
+        return jnp.tanh(w * h + x)
+
+      def branching(h, x, inner=cell):
+        return lax.cond(w[0] > w[1], inner, lambda h, x: inner(-h, x) * w, h, x)
+
+      def looping(h, x):
+        return lax.fori_loop(0, 3, lambda _, h: cell(h * jnp.cos(w), x), h)
+
+      update = {
+        "checkpoint": jax.checkpoint(lambda h, x: cell(h, x) * jnp.sin(w)),
+        "cond": branching,
+        "loop": looping,
+        "all": jax.checkpoint(lambda h, x: branching(looping(h, x), x)),
+      }[place]
+      return scan(lambda h, x: (update(h, x),) * 2, h, xs)[1]
+
+    mapped = jax.shard_map(
+      functools.partial(states, util.scan), in_specs=specs, out_specs=specs[2]
+    )
     ours, theirs = map(
       _with_gradients, (mapped, functools.partial(states, lax.scan))
     )

@@ -24,6 +24,14 @@ from .program import Op
 from .program import Program
 
 
+def _all_reduce(op: Op) -> str | None:
+  """Returns how devices combine their parts of a reduction, if they can."""
+  combine = op.detail.combine
+  if op.result.array.dtype == expression.BOOL:
+    return {"or": "max", "and": "min"}.get(combine)
+  return combine if combine in ("add", "max", "min") else None
+
+
 def _buffer(like: Array, home: Home) -> Buffer:
   array = dataclasses.replace(like, home=home, name=f"{like}_{home.value}")
   return Buffer(array, array.axes, array.dtype)
@@ -36,7 +44,7 @@ def _lanes(program: Program) -> list[Axis]:
     sums = [op for op in program.ops if axis in op.reduced]
     passed = lanes_lib.cut(program, [*found, axis]).passed
     size = sum(op.result.array.nbytes for op in passed)
-    if all(op.detail.combine == "add" for op in sums) and (
+    if all(map(_all_reduce, sums)) and (
       size <= 2 * divide.partial_bytes_allowed(program)
     ):
       found.append(axis)
@@ -64,7 +72,7 @@ def _on_shares(
   ctx: mlir.LoweringRuleContext,
   program: Program,
   lanes: Sequence[Axis],
-  summed: Mapping[Array, Sequence[Axis]],
+  reductions: Mapping[Array, Op],
   values: Mapping[Array, Any],
 ) -> Sequence[jax.Array]:
   # Positions are split like the data, and so tell each device where it is.
@@ -89,6 +97,12 @@ def _on_shares(
   def labels(buffer: Buffer) -> tuple[str | None, ...]:
     return tuple(a.name if a in positions else None for a in buffer.dims)
 
+  def reduced(buffer: Buffer) -> partitioning.Reduced:
+    if not (op := reductions.get(buffer.array)):
+      return partitioning.Reduced(())
+    names = [axis.name for axis in op.reduced]
+    return partitioning.Reduced(names, _all_reduce(op) or "add")
+
   args = [jnp.arange(axis.size, dtype=expression.I32) for axis in lanes]
   args += [values[buffer.array] for buffer in program.operands]
   return partitioning.partitioned(
@@ -96,7 +110,7 @@ def _on_shares(
     on_one_device,
     list(map(labels, whole.operands)),
     list(map(labels, whole.results)),
-    [[axis.name for axis in summed.get(b.array, ())] for b in whole.results],
+    list(map(reduced, whole.results)),
   )(*compat.match_varying_axes(*args))
 
 
@@ -112,8 +126,8 @@ def _run(
   first += [copy(b.array, array) for b, array in zip(given, inner)]
   part = _restricted(program, first, results=given)
   if lanes:
-    summed = {b.array: op.reduced for b, op in zip(given, passed)}
-    results = _on_shares(ctx, part, lanes, summed, values)
+    reductions = {b.array: op for b, op in zip(given, passed)}
+    results = _on_shares(ctx, part, lanes, reductions, values)
   else:
     args = compat.match_varying_axes(*(values[b.array] for b in part.operands))
     results = pipeline.run(part, args)

@@ -217,7 +217,7 @@ class _Blocks:
 
 def _fills_directly(program: Program, op: Op, blocks: Collection[Axis]) -> bool:
   """Whether a weight's gradient can gather in the tasks' shared memory."""
-  if op.name != "product" or sections.needs_total(program, op):
+  if op.name != "product" or sections.product_needs_total(program, op):
     return False
   # No two tasks may add to one part, and nothing in this stage may read it.
   return set(blocks) <= set(op.axes) and not set(blocks).isdisjoint(op.reduced)

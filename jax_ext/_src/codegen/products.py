@@ -7,6 +7,7 @@ the forward pass and the gradient agree on its bits.
 import collections
 import math
 
+from . import sections
 from .program import Access
 from .program import Array
 from .program import Axis
@@ -48,6 +49,9 @@ def _matrices(
   if op.result.array.dtype.kind != "f" or op.detail.order is Order.TREE:
     return None
   accumulates = bool(clocks(op.reduced))
+  inner_steps = (a.size for a in op.reduced if isinstance(a, Clock) and a.outer)
+  if math.prod(inner_steps) > sections.MAX_PRODUCT_STEPS:
+    return None
   options = []
   for left, right in (op.operands, op.operands[::-1]):
     lefts, rights = set(left.keys()), set(right.keys())

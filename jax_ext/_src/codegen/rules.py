@@ -83,7 +83,7 @@ def _apply(name: str, *args: Any, detail: Any = None) -> Any:
 
 def _elementwise(name: str, _: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
   dtype, source = result_type(eqn).dtype, operand_type(eqn).dtype
-  if name == "mul" or (name == "pow" and elements.is_complex(dtype)):
+  if name in ("mul", "pow"):
     # A product may be wider than its factors, and an exponent an integer.
     args = tuple(
       elements.converted(x, aval.dtype, dtype)

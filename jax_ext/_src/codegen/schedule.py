@@ -5,6 +5,7 @@ import math
 
 from . import expression
 from . import fusion
+from . import sections as sections_lib
 from . import vectorise
 from .divide import GRAIN
 from .divide import Stage
@@ -22,7 +23,6 @@ from .program import Index
 from .program import Op
 from .program import Order
 from .program import TREE_WIDTH
-from .sections import MIN_CHUNK
 from .sections import Section
 from .target import Target
 
@@ -86,7 +86,7 @@ class _Scheduler:
 
   def _chunk(self) -> int:
     time, sections = self._time, self._vectors.sections
-    if time.size <= MIN_CHUNK:
+    if sections_lib.is_one_chunk(self._stage.program):
       return time.size
     written = {op.result.array: at for op, at in sections.items()}
     passed = {
@@ -115,7 +115,17 @@ class _Scheduler:
       and at is not Section.RECURRENCE
       and time in op.detail.axes
     ]
-    if not limits and not products:
+    # A product in the recurrence adds to its sum at every step.
+    caps = [
+      sections_lib.MAX_PRODUCT_STEPS
+      * time.size
+      // sections_lib.summed_steps(op)
+      for op, at in sections.items()
+      if op.name == "product"
+      and time in op.reduced
+      and at is Section.RECURRENCE
+    ]
+    if not limits and not products and not caps:
       return self.chunk
     least = GRAIN if any(time in axes for axes in self._axes.values()) else 1
     for matrices in products:
@@ -127,7 +137,7 @@ class _Scheduler:
       fitting = max(_PRODUCT_CHUNK_BYTES, 4 * weights) // max(step_bytes, 1)
       fewest, most = (count // rows for count in _PRODUCT_ROWS)
       least = max(least, fewest, min(most, fitting))
-    chunk = max(least, min([_MAX_CHUNK, *limits]))
+    chunk = min([max(least, min([_MAX_CHUNK, *limits])), *caps])
     return min(self.chunk, 1 << (chunk.bit_length() - 1))
 
   def _key(self, op: Op, done: frozenset[Axis]) -> fusion.Key:

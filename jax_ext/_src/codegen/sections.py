@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 import enum
+import math
 
 from . import expression
 from .program import Array
@@ -24,17 +25,26 @@ class Section(enum.Enum):
   EPILOGUE = "epilogue"
 
 
-# A loop of no more steps than this is one chunk.
-MIN_CHUNK = 16
-# The most steps that are summed with no total in float64. A product adds a
-# whole chunk at a time, and a total as large as its weights is dear.
-_SUMMED_AT_ONCE = {"reduce": MIN_CHUNK, "product": 1 << 14}
+# A loop of no more steps than this is one chunk, as a rule.
+_MIN_CHUNK = 16
+# How often a product may add to one float32 sum. A total in float64 is as large
+# as its weights, and so dear.
+MAX_PRODUCT_STEPS = 4096
 
 
-def needs_total(program: Program, op: Op) -> bool:
-  steps = program.time.size
-  return program.time in op.reduced and steps > _SUMMED_AT_ONCE.get(
-    op.name, steps
+def summed_steps(op: Op) -> int:
+  """Returns the number of steps, inner loops' too, that `op` sums over."""
+  return math.prod(a.size for a in op.reduced if isinstance(a, Clock))
+
+
+def product_needs_total(program: Program, op: Op) -> bool:
+  return program.time in op.reduced and summed_steps(op) > MAX_PRODUCT_STEPS
+
+
+def is_one_chunk(program: Program) -> bool:
+  return program.time.size <= _MIN_CHUNK and not any(
+    op.name == "product" and product_needs_total(program, op)
+    for op in program.ops
   )
 
 
@@ -100,6 +110,7 @@ def assign(program: Program, *, hoist: bool) -> dict[Op, Section]:
   """
   time, timed = program.time, _timed_sections(program, hoist)
   sections: dict[Op, Section] = {}
+  in_chunks = not is_one_chunk(program)
   # What the loop writes, and what has been computed from that.
   final = {op.result.array for op in timed}
   for op in program.ops:
@@ -108,7 +119,9 @@ def assign(program: Program, *, hoist: bool) -> dict[Op, Section]:
       sections[op] = Section.EPILOGUE if late else Section.PROLOGUE
       if late:
         final.add(op.result.array)
-    elif needs_total(program, op):
+    elif (op.name == "product" and product_needs_total(program, op)) or (
+      op.name == "reduce" and time in op.reduced and in_chunks
+    ):
       sections.update(_with_total(op, timed[op]))
     else:
       sections[op] = timed[op]

@@ -3,7 +3,8 @@
 import collections
 from collections.abc import Callable, Sequence
 import math
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
@@ -22,8 +23,16 @@ from .totals import Totals
 ABSENT: Any = object()
 
 
-def _accumulators(loop: Loop) -> dict[int, int]:
-  """Maps the carries that nothing reads but to add to, operand to result."""
+class _Accumulator(NamedTuple):
+  """A carry that nothing reads but to add to it."""
+
+  result: int
+  # Whether only JAX's own sums of cotangents add to it.
+  of_cotangents: bool
+
+
+def _accumulators(loop: Loop) -> dict[int, _Accumulator]:
+  """Returns them by their numbers as operands."""
   jaxpr: Any = loop.step.jaxpr
   readers = collections.defaultdict(list)
   for eqn in (*jaxpr.eqns, None):
@@ -36,15 +45,17 @@ def _accumulators(loop: Loop) -> dict[int, int]:
     # A narrow float's carry sticks when it grows, and a sum would not.
     if var.aval.dtype == bool or elements.is_narrow(var.aval.dtype):
       continue
+    adders = set()
     while len(readers[var]) == 1 and (eqn := readers[var][0]):
       if eqn.primitive.name not in ("add", "add_any") or any(
         x.aval.shape != var.aval.shape for x in (*eqn.invars, *eqn.outvars)
       ):
         break
+      adders.add(eqn.primitive.name)
       var = eqn.outvars[0]
     if var is not first and readers[var] == [None]:
       if jaxpr.outvars[result] is var:
-        found[operand] = result
+        found[operand] = _Accumulator(result, adders == {"add_any"})
   return found
 
 
@@ -113,12 +124,13 @@ def run(
 
   for result, state in states.items():
     values[result] = each_part(_State.advance, state, values[result])
-  exact = Totals(recorder, clock, skip_rounding=False)
-  for operand, result in accumulators.items():
-    values[result] = each_part(
-      lambda start, x: start + exact.of(x), operands[operand], values[result]
+  gradients = Totals(recorder, clock, of_cotangents=True)
+  others = Totals(recorder, clock, of_cotangents=False)
+  for operand, (result, of_cotangents) in accumulators.items():
+    total = each_part(
+      (gradients if of_cotangents else others).of, values[result]
     )
-  gradients = Totals(recorder, clock, skip_rounding=True)
+    values[result] = each_part(operator.add, operands[operand], total)
   for n, (aval, port) in enumerate(zip(loop.step.out_avals, loop.results)):
     if port == WHOLE and math.prod(aval.shape):
       total = each_part(gradients.of, values[n])

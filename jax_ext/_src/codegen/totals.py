@@ -31,15 +31,16 @@ class Totals:
   """Adds sums over the steps of one loop to a program.
 
   Attributes:
-    skip_rounding: Whether rounding to a narrower float counts as linear. That
-      suits gradients, where it only loses accuracy.
+    of_cotangents: Whether the sums are gradients. Only those move through
+      arithmetic on floats, and through rounding to narrower ones. A user's own
+      sum of small differences must not become a difference of large sums.
   """
 
   def __init__(
-    self, recorder: Recorder, clock: Clock, *, skip_rounding: bool
+    self, recorder: Recorder, clock: Clock, *, of_cotangents: bool
   ) -> None:
     self._recorder, self._clock = recorder, clock
-    self.skip_rounding = skip_rounding
+    self.of_cotangents = of_cotangents
     self._totals: dict[Array, Tensor] = {}
     # The arrays that are linear in the result of a reduction or a scatter.
     self._movable: set[Array] = set()
@@ -69,12 +70,15 @@ class Totals:
     name, args = made.name, list(made.args)
     if name == "assemble":
       return [part.tensor for part in args]
+    floats = any(isinstance(x, Tensor) and x.dtype.kind == "f" for x in args)
+    if floats and not self.of_cotangents:
+      return []
     if name in ("add", "add_any", "sub", "neg", "muladd"):
       return args
     if name == "narrow" or (
       name == "convert" and made.detail.kind == args[0].dtype.kind == "f"
     ):
-      return args if self.skip_rounding else []
+      return args
     if (
       name == "div" and args[0].dtype.kind == "f" and not self._varies(args[1])
     ):

@@ -3,12 +3,13 @@
 from collections.abc import Container, Iterable, Iterator, Sequence
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import ShapedArray
 from jax.experimental import custom_partitioning
 from jax.interpreters import mlir
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 import numpy as np
 
@@ -18,6 +19,13 @@ from .axes import Labels
 from .levels import FlatFunction
 
 _ALL_DEVICES = "jax_ext_devices"
+
+
+class Reduced(NamedTuple):
+  """The labels that a result is a reduction over: "add", "max" or "min"."""
+
+  labels: Container[str | None]
+  combine: str = "add"
 
 
 def explicit_specs(
@@ -59,6 +67,18 @@ def without_explicit_axes(
   )
 
 
+def _extreme(x: jax.Array, combine: str, groups: list[list[int]]) -> jax.Array:
+  """Returns the maximum or minimum over each group of devices."""
+  if x.dtype == bool:
+    return _extreme(x.astype(np.int32), combine, groups).astype(bool)
+  across = jax.lax.pmax if combine == "max" else jax.lax.pmin
+  result = across(x, _ALL_DEVICES, axis_index_groups=groups)
+  if not jnp.issubdtype(x.dtype, jnp.floating):
+    return result
+  # XLA's all-reduce can lose a NaN.
+  return jnp.where(_extreme(jnp.isnan(x), "max", groups), np.nan, result)
+
+
 class _Grid:
   """The devices as an array with one axis per label, read from one sharding.
 
@@ -95,16 +115,18 @@ class _Grid:
       self._arranged(labels), [compat.SubgroupType.REPLICATED]
     )
 
-  def sum_missing(
-    self, x: jax.Array, summed: Container[str | None], groups: list[list[int]]
+  def reduce_missing(
+    self, x: jax.Array, reduced: Reduced, groups: list[list[int]]
   ) -> jax.Array:
-    """Sums a result over those of the `summed` labels that are split."""
-    missing = [label for label in self.axes if label in summed]
+    """Finishes a reduction over those of its labels that are split."""
+    missing = [label for label in self.axes if label in reduced.labels]
     if not missing:
       return x
     parts = math.prod(self.shards(missing))
     if len(groups) == 1:
       groups = self._arranged(missing).reshape(parts, -1).T.tolist()
+    if reduced.combine != "add":
+      return _extreme(x, reduced.combine, groups)
     # XLA numbers each manual group's devices in an order that it does not
     # tell, so there the sum spans the group and counts each part repeatedly.
     repeats = len(groups[0]) // parts
@@ -139,7 +161,7 @@ def partitioned(
   function: FlatFunction,
   operands: Sequence[Labels],
   results: Sequence[Labels],
-  summed: Sequence[Container[str | None]] | None = None,
+  reduced: Sequence[Reduced] | None = None,
 ) -> FlatFunction:
   """Makes XLA run `function` on each device's share, and not gather it all.
 
@@ -148,12 +170,12 @@ def partitioned(
     function: What to run.
     operands: Their labels.
     results: Their labels.
-    summed: The labels that each result is a sum over. By default they are all
-      that it lacks.
+    reduced: What each result is a reduction over. By default it is a sum over
+      all the labels that it lacks.
   """
-  if summed is None:
+  if reduced is None:
     every = {label for labels in (*operands, *results) for label in labels}
-    summed = [every.difference(labels) for labels in results]
+    reduced = [Reduced(every.difference(labels)) for labels in results]
   devices = compat.lowering_devices(ctx)
   groups = compat.lowering_manual_groups(ctx)
 
@@ -180,8 +202,8 @@ def partitioned(
       # The caller's mesh may still be set, but these arrays are on none.
       with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return [
-          grid.sum_missing(x, labels, groups)
-          for x, labels in zip(function(*args), summed)
+          grid.reduce_missing(x, over, groups)
+          for x, over in zip(function(*args), reduced)
         ]
 
     def sharding(labels: Labels) -> Any:

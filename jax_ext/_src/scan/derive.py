@@ -118,8 +118,9 @@ def _worth_saving(
     elif not needed.isdisjoint(eqn.outvars):
       needed.update(jaxprs.variables(eqn.invars))
   sliced = pick(jaxpr.invars, [p.kind is Kind.STEPWISE for p in loop.operands])
+  next_carries = [jaxpr.outvars[j] for i, j in loop.carries() if carried[i]]
   return residuals.choose(
-    known[::-1], pick(jaxpr.invars, carried), sliced, needed
+    known[::-1], pick(jaxpr.invars, carried), next_carries, sliced, needed
   )
 
 

@@ -1,8 +1,10 @@
 """Chooses what a loop saves at each step, for a later loop to read.
 
-The carries cannot be computed again, and large products should not be. Of all
-the sets of values that stand between those and their readers in the later loop,
-the smallest is saved. That is a minimum cut of the step's graph.
+The carries cannot be computed again, and large products should not be. Nor
+should a reduction that may cross the lanes, which would tie the later loop's
+lanes together. Of all the sets of values that stand between those and their
+readers in the later loop, the smallest is saved. That is a minimum cut of the
+step's graph.
 """
 
 import collections
@@ -18,6 +20,9 @@ from ..codegen.contraction import may_contract_p
 # A product this deep costs more than a trip through memory.
 _DEAR_DEPTH = 32
 
+# A reduction of fewer terms is cheaper to repeat than to save.
+_MIN_REDUCED = 4
+
 _SOURCE, _SINK = "source", "sink"
 
 
@@ -26,12 +31,27 @@ def nbytes(aval: Any) -> int:
 
 
 def is_dear(eqn: core.JaxprEqn) -> bool:
-  """Whether an equation is, or holds, a deep product."""
+  """Whether an equation is a deep product."""
   if eqn.primitive.name == "dot_general":
     (dims, _), _ = eqn.params["dimension_numbers"]
     shape = jaxprs.operand_type(eqn).shape
     return math.prod(shape[dim] for dim in dims) >= _DEAR_DEPTH
   return False
+
+
+def _may_cross_lanes(
+  eqns: Sequence[core.JaxprEqn], next_carries: Sequence[Any]
+) -> set[core.Var]:
+  """Returns the results of the reductions that no carry depends on."""
+  upstream, found = set(jaxprs.variables(next_carries)), set()
+  for eqn in reversed(eqns):
+    if not upstream.isdisjoint(eqn.outvars):
+      upstream.update(jaxprs.variables(eqn.invars))
+    elif eqn.primitive.name.startswith("reduce_"):
+      terms, result = jaxprs.operand_type(eqn), jaxprs.result_type(eqn)
+      if terms.size >= _MIN_REDUCED * result.size:
+        found.update(eqn.outvars)
+  return found
 
 
 class _Network:
@@ -71,6 +91,7 @@ class _Network:
 def choose(
   eqns: Sequence[core.JaxprEqn],
   carries: Sequence[core.Var],
+  next_carries: Sequence[Any],
   sliced: Collection[core.Var],
   needed: Collection[core.Var],
 ) -> list[core.Var]:
@@ -79,10 +100,11 @@ def choose(
   Args:
     eqns: The part of the step that runs first.
     carries: Its carries.
+    next_carries: What it returns for them.
     sliced: Its stepwise operands, which the later loop can read for itself.
     needed: The values that the later loop reads.
   """
-  network = _Network()
+  network, crossing = _Network(), _may_cross_lanes(eqns, next_carries)
   changing, lost = {*carries, *sliced}, dict.fromkeys(carries)
   # A sum that takes a product unrounded cannot be repeated from a rounded one.
   unrounded: set[Any] = set()
@@ -96,7 +118,9 @@ def choose(
     if eqn.primitive is may_contract_p:
       unrounded.update([*inputs, *eqn.outvars])
     sources: list[Any] = [(x, "read") for x in inputs if x in lost]
-    for source in sources + [_SOURCE] * is_dear(eqn):
+    if is_dear(eqn) or not crossing.isdisjoint(eqn.outvars):
+      sources.append(_SOURCE)
+    for source in sources:
       for var in eqn.outvars:
         lost[var] = None
         network.connect(source, (var, "made"))

@@ -15,13 +15,12 @@ from ..codegen.loop import Loop
 from ..codegen.loop import of_lax_scan
 from ..codegen.loop import params_of
 from ..codegen.loop import scan_p
-from ..codegen.loop import STEPWISE
-from ..codegen.loop import WHOLE
 from ..diagnostics import FusionError
 from ..lax_utils import kernels
 from ..lax_utils.stages import place
 from . import autodiff  # noqa: F401 - Registers rules.
 from . import batching  # noqa: F401 - Registers a rule.
+from . import casts
 from . import declines
 from . import programs
 from . import report
@@ -57,50 +56,6 @@ def _with_marks(closed: Any, chained: Sequence[bool]) -> Any:
   )
 
 
-def _varied_outside(
-  loop: Loop, operands: Sequence[Any]
-) -> tuple[list[core.JaxprEqn], Loop, list[Any]]:
-  """Moves `shard_map`'s casts of operands before the loop.
-
-  The transpose of such a cast is a sum over devices, which no step can hold.
-
-  Returns:
-    The equations to run first, the loop, and its operands.
-  """
-  jaxpr = loop.step.jaxpr
-  changing = jaxprs.dependent(loop.step, [p != WHOLE for p in loop.operands])
-  sliced = {x for x, p in zip(jaxpr.invars, loop.operands) if p == STEPWISE}
-  needed: set[core.Var] = set()
-  moved: list[core.JaxprEqn] = []
-  for eqn in reversed(jaxpr.eqns):
-    inputs = jaxprs.variables(eqn.invars)
-    cast = (
-      eqn.primitive.name == "pvary" and changing.intersection(inputs) <= sliced
-    )
-    if (cast and inputs) or not needed.isdisjoint(eqn.outvars):
-      needed.update(inputs)
-      moved.insert(0, eqn)
-  outer = dict(zip(jaxpr.invars, operands))
-  before, invars, ports = [], list(jaxpr.invars), list(loop.operands)
-  for eqn in moved:
-    for var in eqn.outvars:
-      invars.append(var)
-      ports.append(STEPWISE if var in changing else WHOLE)
-      stacked = compat.stacked_aval(loop.length, 0, var.aval)
-      outer[var] = core.Var(stacked if var in changing else var.aval)
-    args = [outer[x] if isinstance(x, core.Var) else x for x in eqn.invars]
-    before.append(
-      eqn.replace(invars=args, outvars=[outer[x] for x in eqn.outvars])
-    )
-  eqns = [eqn for eqn in jaxpr.eqns if not any(eqn is x for x in moved)]
-  step = compat.rebuilt(jaxpr, invars, eqns, jaxpr.outvars)
-  return (
-    before,
-    loop.replace(step=step, operands=tuple(ports)),
-    [outer[x] for x in invars],
-  )
-
-
 def _why_not(loop: Loop, name: str, request: Request) -> str | None:
   """Returns why XLA keeps the loop, or raises if the user forbade that."""
   if request.implementation == kernels.XLA:
@@ -127,10 +82,8 @@ def replacement(eqn: core.JaxprEqn, request: Request) -> list[core.JaxprEqn]:
     return [report.left_to_xla(eqn, name, reason)]
   step, consts = jaxprs.without_jits(loop.step, programs.MAX_EQUATIONS)
   assert not consts
-  before, loop, operands = _varied_outside(loop.replace(step=step), eqn.invars)
-  loop = loop.replace(
-    step=_with_marks(loop.step, [p == CARRY for p in loop.operands])
-  )
+  step = _with_marks(step, [port == CARRY for port in loop.operands])
+  before, loop, operands = casts.moved_out(loop.replace(step=step), eqn.invars)
   options = dataclasses.replace(options, implementation=request.implementation)
   params = params_of(loop, options)
   return [
@@ -142,9 +95,13 @@ def replacement(eqn: core.JaxprEqn, request: Request) -> list[core.JaxprEqn]:
 def _rewritten_parameter(value: Any, request: Request) -> Any:
   if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
     return everywhere(value, request)
-  if type(value) is tuple:
-    return tuple(_rewritten_parameter(x, request) for x in value)
-  return value
+  if not isinstance(value, tuple):
+    return value
+  items = [_rewritten_parameter(x, request) for x in value]
+  if all(new is old for new, old in zip(items, value)):
+    return value
+  # A linear solve keeps its jaxprs in a named tuple.
+  return getattr(value, "_make", tuple)(items)
 
 
 def _inside(eqn: core.JaxprEqn, request: Request) -> core.JaxprEqn:
