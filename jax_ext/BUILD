@@ -45,7 +45,7 @@ py_library(
     name = "lowerings",
     deps = [
         ":core",
-        "//jax_ext/_src/fused:lowerings",
+        "//jax_ext/_src/codegen",
         "//jax_ext/_src/prims:lowerings",
         "//jax_ext/_src/rnn/backends",
     ],

@@ -61,7 +61,8 @@ def jax_ext_test(
       name: The test's name, and that of a suite of all its targets.
       srcs: Its files; `<name>.py` by default.
       deps: Libraries beyond JAX, absl and //tests:test_util.
-      platforms: The platforms that it can run on.
+      platforms: The platforms that it can run on. "gpu_on_host" is the CPU, with
+        the generator's GPU kernels in place of its CPU ones.
       env: Environment variables.
       tags: Bazel tags.
       **kwargs: Passed to py_test.
@@ -70,13 +71,16 @@ def jax_ext_test(
     usual = [Label("//tests:test_util")] + py_deps("absl", "jax", "numpy")
     deps = deps + [dep for dep in usual if dep not in deps]
     for platform in platforms:
-        on_gpu = platform != "cpu"
+        on_gpu = platform in ("cuda", "rocm")
+        own_env = {"JAX_PLATFORMS": platform + ",cpu" if on_gpu else "cpu"}
+        if platform == "gpu_on_host":
+            own_env["JAX_EXT_GPU_ON_HOST"] = "1"
         native.py_test(
             name = "{}_{}".format(name, platform),
             srcs = srcs or [name + ".py"],
             main = name + ".py",
             deps = deps + (GPU_PLUGIN if on_gpu else []),
-            env = {"JAX_PLATFORMS": platform + ",cpu" if on_gpu else "cpu"} | env,
+            env = own_env | env,
             tags = tags + [platform] + (["exclusive", "requires-gpu"] if on_gpu else []),
             target_compatible_with = select({
                 Label("//tools:" + platform): [],

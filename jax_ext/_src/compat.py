@@ -1,8 +1,9 @@
 """The only module that imports `jax._src` or depends on JAX's version."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import functools
 import inspect
+import json
 import math
 import os
 from typing import Any
@@ -21,6 +22,7 @@ from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval
 from jax._src.lib import xla_client
 from jax.extend.core import ClosedJaxpr
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 import numpy as np
 
@@ -36,6 +38,9 @@ SubgroupType = xla_client.OpSharding.Type
 # Runs a primitive eagerly, by compiling it alone.
 apply_primitive = dispatch.apply_primitive
 is_constant_dim = core.is_constant_dim
+# As `jax.jit`'s `inline`, leaves no call in the jaxpr. Since JAX has had this
+# enum, `True` inlines only at lowering.
+INLINE: Any = core.Inline.JAX_EARLY if hasattr(core, "Inline") else True
 
 
 def cache(function: Callable[..., Any], size: int = 4096) -> Callable[..., Any]:
@@ -46,6 +51,28 @@ def cache(function: Callable[..., Any], size: int = 4096) -> Callable[..., Any]:
 def cache_while_alive(function: Callable[..., Any]) -> Callable[..., Any]:
   """The same, but only while the first argument has other references."""
   return util.weakref_lru_cache(function)
+
+
+def donations(operands: Sequence[Any]) -> list[int | None]:
+  """Returns, for each MLIR value that is a donated argument, a result's number.
+
+  That is the result of the whole computation that JAX would put in its place.
+  """
+
+  def donated_to(value: Any) -> int | None:
+    # XLA would copy a buffer that one call both reads and overwrites.
+    if not isinstance(value.owner, ir.Block) or list(operands).count(value) > 1:
+      return None
+    function = value.owner.owner.operation
+    if function.name != "func.func" or "arg_attrs" not in function.attributes:
+      return None
+    number = ir.BlockArgument(value).arg_number
+    attributes: Any = ir.ArrayAttr(function.attributes["arg_attrs"])[number]
+    if "tf.aliasing_output" in attributes:
+      return attributes["tf.aliasing_output"].value
+    return number if "jax.buffer_donor" in attributes else None
+
+  return list(map(donated_to, operands))
 
 
 def match_varying_axes(*arrays: Any) -> Sequence[Any]:
@@ -307,6 +334,37 @@ def register_partial_eval_rules(
 
   partial_eval.custom_partial_eval_rules[primitive] = on_tracers
   partial_eval.partial_eval_jaxpr_custom_rules[primitive] = on_equation
+
+
+# PTX kernels. XLA launches them through a call target that is its own business.
+
+PTX_CALL = "__gpu$xla.gpu.ptx"
+
+
+def ptx_call(
+  name: str,
+  ptx: str,
+  blocks: int,
+  threads: int,
+  num_operands: int,
+  result_types: Sequence[Any],
+  aliases: Mapping[int, int],
+) -> Callable[..., Any]:
+  """Returns the call of a kernel that takes operands, and then results."""
+  outputs = list(range(num_operands, num_operands + len(result_types)))
+  settings = (
+    f'{{name = "{name}", kernel_type = "ptx", kernel_data = {json.dumps(ptx)}, '
+    f"grid_x = {blocks}, grid_y = 1, grid_z = 1, block_x = {threads}, "
+    f"block_y = 1, block_z = 1, shared_mem_bytes = 0, "
+    f"output_indices = {outputs}}}"
+  )
+  return jax.ffi.ffi_call(
+    PTX_CALL,
+    list(result_types),
+    input_output_aliases=dict(aliases),
+    custom_call_api_version=2,
+    legacy_backend_config=settings,
+  )
 
 
 # Mosaic GPU.

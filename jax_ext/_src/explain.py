@@ -49,6 +49,10 @@ class Report:
     return f"On {self.platform}:\n{body}"
 
 
+def counted(count: int, noun: str) -> str:
+  return f"{count} {noun}{'s' * (count != 1)}"
+
+
 # How to report a primitive that does not come from `make_prim`.
 DESCRIBERS: dict[
   core.Primitive, Callable[[core.JaxprEqn, kernels.Target], OpReport]

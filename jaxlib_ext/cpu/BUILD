@@ -36,7 +36,6 @@ pybind_extension(
     deps = [
         ":memory",
         "//jaxlib_ext/common:bind_handlers",
-        "//jaxlib_ext/cpu/fused:handlers",
         "//jaxlib_ext/cpu/generated:code",
         "//jaxlib_ext/cpu/generated:guard_pages",
         "//jaxlib_ext/cpu/generated:handlers",

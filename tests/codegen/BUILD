@@ -10,10 +10,11 @@ py_library(
     ),
     visibility = ["//tests:__subpackages__"],
     deps = [
+        "//jax_ext:fused",
         "//jax_ext:scan",
         "//jax_ext/_src/codegen",
         "//tests:test_util",
-    ] + py_deps("scipy"),
+    ] + py_deps("llvmlite", "scipy"),
 )
 
 [jax_ext_test(
@@ -21,6 +22,24 @@ py_library(
     platforms = ["cpu"],
     deps = [
         ":support",
+        "//tests/fused:cases",
         "//tests/install:fresh_python",
     ],
-) for file in glob(["*_test.py"])]
+) for file in glob(
+    ["*_test.py"],
+    exclude = ["ptx_test.py"],
+)]
+
+jax_ext_test(
+    name = "ptx_test",
+    platforms = ["cpu"],
+    deps = [
+        ":support",
+        "//jax_ext",
+        "//tests/fused:cases",
+        "//tests/h100",
+        "//tests/scan:util",
+        "//tools/benchmarks:fused_cases",
+        "//tools/benchmarks:scan_cases",
+    ],
+)

@@ -1,4 +1,5 @@
-load("//tools:defs.bzl", "jax_ext_cc_test", "jax_ext_test")
+load("//tools:defs.bzl", "jax_ext_test")
+load("//tools:hooks.bzl", "py_deps")
 
 py_library(
     name = "cases",
@@ -8,44 +9,42 @@ py_library(
         "cases.py",
         "random_regions.py",
     ],
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "//jax_ext:fused",
         "//jax_ext:prims",
+        "//tests/codegen:support",
     ],
 )
 
 jax_ext_test(
     name = "fused_api_test",
-    platforms = ["cpu"],
-    deps = [":cases"],
-)
-
-jax_ext_test(
-    name = "fused_cpu_test",
-    platforms = ["cpu"],
-    deps = [":cases"],
-)
-
-jax_ext_cc_test(
-    name = "plan_test",
-    srcs = ["plan_test.cc"],
-    deps = [
-        "//jaxlib_ext/cpu/fused:handlers",
-        "//jaxlib_ext/cpu/simd:instruction_sets",
-        "//tests/cc:thread_pools",
+    platforms = [
+        "cpu",
+        "gpu_on_host",
     ],
-)
-
-jax_ext_test(
-    name = "fused_gpu_test",
-    srcs = [
-        "fused_gpu_test.py",
-        "gpu_model.py",
-    ],
-    platforms = ["cpu"],
     deps = [
         ":cases",
         "//jax_ext:nn",
-        "//tests/h100",
     ],
 )
+
+jax_ext_test(
+    name = "fused_arguments_test",
+    platforms = ["cpu"],
+    deps = [
+        ":cases",
+        "//jax_ext",
+        "//tests/install:fresh_python",
+    ] + py_deps("flax"),
+)
+
+[jax_ext_test(
+    name = name,
+    platforms = [
+        "cpu",
+        "cuda",
+        "gpu_on_host",
+    ],
+    deps = [":cases"],
+) for name in ("fused_contract_test", "fused_views_test")]

@@ -153,6 +153,10 @@ class Cases(metaclass=parameterized.TestGeneratorMetaclass):
     "float64",
     "bfloat16",
     "float16",
+    "int8",
+    "uint8",
+    "int16",
+    "uint16",
     "int32",
     "uint32",
     "int64",
@@ -253,7 +257,11 @@ class Cases(metaclass=parameterized.TestGeneratorMetaclass):
     expected = np.float32([2**-24, float.fromhex("0x1.002002p0")])
     self.assert_same(self.evaluate(prims.fma, a, a, c), expected)
 
-  @parameterized.parameters((jnp.bfloat16, 8, 2**-40), (np.float16, 11, 2**-24))
+  @parameterized.parameters(
+    (jnp.bfloat16, 8, 2**-40),
+    (jnp.bfloat16, 8, 2**-100),
+    (np.float16, 11, 2**-24),
+  )
   def test_half_fma_rounds_once(self, dtype, bits, nudge):
     # 1.5 times an odd significand is a tie, which only the nudge breaks.
     a = 4 + 4 * np.arange(1, 21, 2) * 2.0 ** (1 - bits)

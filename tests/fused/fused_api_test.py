@@ -1,6 +1,7 @@
 """What `fused` takes and refuses, and how it behaves under transformations."""
 
 import functools
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -21,6 +22,7 @@ from jax_ext._src import native
 from jax_ext.fused import fused
 from jax_ext.fused import FusionError
 from tests import test_util
+from tests.codegen import backend
 from tests.fused import cases
 
 Space = jax.memory.Space
@@ -28,15 +30,17 @@ CLOSE = dict(rtol=1e-4, atol=1e-5)
 
 
 def kernel_count(function, *args):
-  text = test_util.compiled_text(function, *args)
-  return test_util.native_calls(text).count("jax_ext_fused")
+  if backend.NAME == "cpu":
+    return backend.launches(test_util.compiled_text(function, *args))
+  # A GPU's kernel may take further launches, to finish its sums.
+  return len(re.findall(r"kernel \d+:", str(jax_ext.explain(function, *args))))
 
 
 def gradient(function, argnums=(0, 1, 2)):
   return jax.grad(lambda *args: jnp.sum(jnp.sin(function(*args))), argnums)
 
 
-class Base(test_util.TestCase):
+class Base(backend.TestCase):
   def setUp(self):
     super().setUp()
     self.x, self.y = self.rng.standard_normal((2, 4, 8, 12), np.float32)
@@ -48,7 +52,7 @@ class Base(test_util.TestCase):
     actual = transform(fused(function))
     expected = jax.jit(transform(function))(*args)
     self.assert_close(jax.jit(actual)(*args), expected, **CLOSE)
-    self.assert_runs_on("cpu", actual, *args)
+    self.assert_runs_on(backend.NAME, actual, *args)
     if kernels is not None:
       self.assertEqual(kernel_count(actual, *args), kernels)
 
@@ -161,6 +165,7 @@ class InterfaceTest(Base):
     grad = jax.grad(lambda x: function(x, self.y)[1].sum())
     self.assert_close(grad(on_host), self.y)
 
+  @backend.cpu_only
   def test_bad_options(self):
     with self.assertRaisesRegex(ValueError, "has 2 entries.*returns 1 array"):
       fused(jnp.exp, out_spaces=(Space.Host, Space.Host))(self.x)
@@ -180,11 +185,12 @@ class RefusalTest(Base):
     (lambda x: jnp.sort(x), "sort", "is not elementwise"),
     (lambda x: x.cumsum(-1), "cumsum", "is not elementwise"),
     (lambda x: x.T + 1, "transpose", "reorders axes"),
-    (lambda x: x.reshape(32, 12) + 1, "reshape", "merges or splits"),
+    (lambda x: jnp.ravel(x).at[jnp.arange(70)].set(0), "scatter", "70 places"),
+    (lambda x: jnp.asarray(x * 1j).max(-1).real, "reduce_max", "complex"),
     (lambda x: x.max(0), "reduce_max", "not the last ones"),
     (lambda x: x - x.mean(0), "reduce_sum", "sums over leading axes"),
     (lambda x: x / x.max(-1).sum(), "reduce_sum", "used at full size"),
-    (lambda x: x.astype("int8") * 2, "convert_element_type", "int8"),
+    (lambda x: x.astype("int4").astype("f4"), "convert_element_type", "int4"),
     (lambda x: prims.prepare_softmax_online(x, 0), "prepare_s", "last axes"),
   )
   def test_errors_name_the_operation_and_line(self, function, name, reason):
@@ -332,8 +338,8 @@ class TransformTest(Base):
   def test_dead_results_are_pruned(self):
     region = fused(lambda x, y: (x + 1, jnp.cos(y)))
     text = test_util.compiled_text(lambda *a: region(*a)[0], self.x, self.y)
-    self.assertIn("add f32", text)
-    self.assertNotIn("cos f32", text)
+    (call,) = re.findall(r"= (\S+) custom-call\(([^)]*)\)", text)
+    self.assertEqual([part.count(",") for part in call], [4, 0])  # One of each.
 
 
 class ShardingTest(Base):
@@ -351,7 +357,9 @@ class ShardingTest(Base):
       actual, text = run(*args), run.lower(*args).compile().as_text()
     self.assert_close(actual, expected, rtol=1e-4, atol=2e-4)
     self.assertTrue(actual[0].sharding.is_equivalent_to(args[0].sharding, 3))
-    self.assertLen(test_util.native_calls(text), 2)
+    self.assertBetween(
+      backend.launches(text), 2, 2 if backend.NAME == "cpu" else 3
+    )
     self.assertNotIn("all-gather", text)
 
   @parameterized.parameters([(P(None, None, "a"),), (P("a"),)])
@@ -366,6 +374,13 @@ class ShardingTest(Base):
     elementwise = fused(lambda x: function(x)[0])
     self.assert_close(elementwise(x), function(self.x)[0], **CLOSE)
     self.assertNotIn("all-gather", test_util.compiled_text(elementwise, x))
+
+  def test_one_vector_along_two_axes(self):
+    mesh = test_util.mesh(a=(4, AxisType.Auto))
+    x = jax.device_put(self.x[..., :8], NamedSharding(mesh, P(None, "a")))
+    region = fused(cases.causal_softmax)
+    self.assert_close(region(x), cases.causal_softmax(self.x[..., :8]), **CLOSE)
+    self.assertNotIn("all-gather", test_util.compiled_text(region, x))
 
   def test_vmap_over_an_explicit_axis(self):
     transform = lambda f: jax.vmap(gradient(f), (0, None, None))
@@ -389,6 +404,13 @@ class FallbackTest(Base):
     with self.assertRaises(FusionError):
       fused(jnp.sort, implementation="xla")(self.x)
 
+  def test_xla_does_not_contract_across_the_maximum(self):
+    region = fused(lambda s, k: jax.nn.softmax(s * k), implementation="xla")
+    outside = lambda s, k: jax_ext.nn.softmax(s * k, implementation="xla")
+    for function in region, outside:
+      y = jax.jit(function)(np.float32([[1e14, 2e14]]), np.float32(0.3))
+      self.assert_close(y, np.array([[0, 1]]))
+
   def test_export_runs_anywhere(self):
     shape = jax.export.symbolic_shape("b, 8, 12")
     region = jax.jit(fused(jax.nn.softmax))
@@ -396,7 +418,7 @@ class FallbackTest(Base):
       exported = jax.export.export(region)(
         jax.ShapeDtypeStruct(dims, "float32")
       )
-      self.assertNotIn("jax_ext_fused", exported.mlir_module())
+      self.assertNotIn("jax_ext_generated", exported.mlir_module())
       self.assert_close(exported.call(self.x), jax.nn.softmax(self.x), **CLOSE)
 
   def test_another_platform_warns_once(self):
@@ -410,6 +432,7 @@ class FallbackTest(Base):
       self.assertIn("stablehlo.exponential", lower(jnp.exp))
     lower(jnp.sin)
 
+  @backend.cpu_only
   def test_without_the_native_library(self):
     with mock.patch.object(native, "unavailable", return_value="it is missing"):
       region = fused(lambda x: x + 1)

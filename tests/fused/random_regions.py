@@ -1,12 +1,51 @@
 """Makes random regions, which run under NumPy as well as under JAX."""
 
+import math
+
 import numpy as np
 
 _SHAPES = [(7,), (3, 33), (70, 5), (2, 3, 64), (4, 1, 9), (2, 1100), (3, 4, 4)]
+_SHAPES += [(40, 2, 12), (130, 22)]
 
 
 def _keep(name):
   return lambda xp, a, b: getattr(xp, name)(a, -1, keepdims=True)
+
+
+def _halves_swapped(xp, a, b):
+  half = a.shape[-1] // 2
+  return xp.concatenate([-a[..., half:], a[..., :half]], -1) * b
+
+
+def _pairs_swapped(xp, a, b):
+  if a.shape[-1] % 2:
+    return xp.flip(a, -1) - b
+  pairs = xp.stack([a[..., 1::2], -a[..., ::2]], -1)
+  return pairs.reshape(a.shape) + b
+
+
+def _in_groups(xp, a, b):
+  size = next(n for n in (11, 4, 3, 1) if a.shape[-1] % n == 0)
+  groups = a.reshape(*a.shape[:-1], -1, size)
+  return (groups - groups.mean(-1, keepdims=True)).reshape(a.shape) + b
+
+
+def _flattened(xp, a, b):
+  both = a * b
+  return (both.reshape(-1) * xp.cos(xp.arange(both.size))).reshape(both.shape)
+
+
+def _picked(xp, a, b):
+  rows = np.arange(2 * math.prod(a.shape[:-1])).reshape(*a.shape[:-1], 2)
+  return (
+    xp.take_along_axis(a, rows * 5 % a.shape[-1], -1).mean(-1, keepdims=True)
+    + b
+  )
+
+
+def _padded(xp, a, b):
+  widths = [(0, 0)] * (a.ndim - 1) + [(1, 0)]
+  return xp.pad(a, widths)[..., :-1] + xp.roll(b, 1, 0)
 
 
 # Smooth and bounded, so that errors do not grow along a chain.
@@ -24,6 +63,12 @@ _STEPS = [
   _keep("mean"),
   _keep("max"),
   _keep("min"),
+  _halves_swapped,
+  _pairs_swapped,
+  _in_groups,
+  _flattened,
+  _picked,
+  _padded,
 ]
 
 

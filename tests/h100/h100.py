@@ -10,6 +10,7 @@ import importlib.util
 import os
 import pathlib
 import re
+import subprocess
 import sys
 import tempfile
 import unittest
@@ -48,12 +49,13 @@ device_description_str: "{name}"
 _CAPABILITIES = {
   "H100": "major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES",
   "A100": "major: 8 minor: 0",
+  "V100": "major: 7 minor: 0",
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-  """What the compiler made of one Mosaic GPU kernel."""
+  """What the compiler made of one kernel."""
 
   ptx: str
   ptxas_log: str
@@ -84,9 +86,9 @@ class Compiled:
   kernels: tuple[Kernel, ...]
 
 
-def require_compiler():
+def require_compiler(mosaic=True):
   """Skips the calling test unless it can compile for an H100."""
-  if jax.__version_info__ < (0, 11, 2):
+  if mosaic and jax.__version_info__ < (0, 11, 2):
     raise unittest.SkipTest("Mosaic GPU kernels need JAX 0.11.2.")
   # Bazel always provides the packages, so there their absence must fail.
   if "TEST_SRCDIR" not in os.environ and not all(
@@ -99,8 +101,8 @@ def require_compiler():
 
 @functools.cache
 def device(model="H100"):
-  """Returns an "H100" to compile for, or an "A100" to be declined on."""
-  require_compiler()
+  """Returns a device to compile for: one of `_CAPABILITIES`."""
+  require_compiler(mosaic=False)
   description = _DESCRIPTION.format(
     name=f"NVIDIA {model}", capability=_CAPABILITIES[model]
   )
@@ -169,6 +171,20 @@ def assemble(fn, *args):
   assert text.count(".entry") == 1, f"Expected one new kernel, but got: {text}"
   end = text.index("\nptxas")
   return Kernel(text[:end], text[end:], None)
+
+
+def ptxas(ptx, architecture):
+  """Assembles PTX, which XLA passes to the driver unread."""
+  roots = importlib.util.find_spec("nvidia").submodule_search_locations
+  (program, *_) = (
+    x for root in roots for x in pathlib.Path(root).glob("*/bin/ptxas")
+  )
+  with tempfile.TemporaryDirectory() as folder:
+    pathlib.Path(folder, "kernel.ptx").write_text(ptx)
+    command = [program, "-v", "-arch", architecture, "kernel.ptx"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+  assert done.returncode == 0, done.stderr
+  return Kernel(ptx, done.stderr, None)
 
 
 class TestCase(test_util.TestCase):

@@ -7,9 +7,14 @@ jax_ext_test(
         "__init__.py",
         "nn_functions_test.py",
     ],
-    platforms = ["cpu"],
+    platforms = [
+        "cpu",
+        "cuda",
+        "gpu_on_host",
+    ],
     deps = [
         "//jax_ext:nn",
         "//jax_ext:prims",
+        "//tests/codegen:support",
     ] + py_deps("optax"),
 )

@@ -15,10 +15,11 @@ import scipy.special
 from jax_ext import nn
 from jax_ext import prims
 from tests import test_util
+from tests.codegen import backend
 
 INF, NAN = np.inf, np.nan
 CLOSE = dict(rtol=1e-5, atol=1e-6)
-each_back_end = parameterized.parameters("cpu", "xla")
+each_back_end = parameterized.parameters(backend.NAME, "xla")
 
 
 def with_gradient(function):
@@ -31,7 +32,7 @@ def with_gradient(function):
   return jax.jit(run)
 
 
-class Base(test_util.TestCase):
+class Base(backend.TestCase):
   def setUp(self):
     super().setUp()
     self.x = 3 * self.rng.standard_normal((4, 5, 33), np.float32)
@@ -40,7 +41,7 @@ class Base(test_util.TestCase):
 
 class SoftmaxTest(Base):
   @parameterized.product(
-    implementation=["cpu", None], axis=[-1, 1, (1, 2), (2, 0), None]
+    implementation=[backend.NAME, None], axis=[-1, 1, (1, 2), (2, 0), None]
   )
   def test_values_and_gradients(self, implementation, axis):
     where = self.rng.random((5, 33)) < 0.7
@@ -57,7 +58,7 @@ class SoftmaxTest(Base):
       self.assert_close(gradient, with_gradient(theirs)(self.x)[1], **CLOSE)
       trailing = axis in (-1, (1, 2), None)
       self.assert_runs_on(
-        "cpu" if implementation or trailing else "xla", ours, self.x
+        backend.NAME if implementation or trailing else "xla", ours, self.x
       )
 
   @each_back_end
@@ -219,6 +220,7 @@ class EverywhereTest(Base):
     return nn.cross_entropy(x, labels).mean()
 
   @parameterized.parameters(AxisType.Auto, AxisType.Explicit)
+  @backend.not_on_a_gpu
   def test_batch_sharding(self, kind):
     step = jax.jit(jax.value_and_grad(self.loss))
     expected = step(self.x, self.labels)
@@ -231,7 +233,7 @@ class EverywhereTest(Base):
   def test_other_platforms_use_xla_in_silence(self):
     traced = jax.jit(jax.grad(self.loss)).trace(self.x, self.labels)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    self.assertNotIn("jax_ext_fused", text)
+    self.assertNotIn("jax_ext_generated", text)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,27 @@ py_library(
     ],
 )
 
+_EVERYWHERE = [
+    "cpu",
+    "cuda",
+    "gpu_on_host",
+]
+
+# The first four are about the front end or the CPU. The meshes are of CPUs.
+_PLATFORMS = {
+    "fuse_loops_test.py": ["cpu"],
+    "scan_api_test.py": ["cpu"],
+    "scan_libraries_test.py": ["cpu"],
+    "scan_process_test.py": ["cpu"],
+    "scan_sharding_test.py": [
+        "cpu",
+        "gpu_on_host",
+    ],
+}
+
 [jax_ext_test(
     name = file.removesuffix(".py"),
-    platforms = ["cpu"],
+    platforms = _PLATFORMS.get(file, _EVERYWHERE),
     deps = [
         ":util",
         "//jax_ext",

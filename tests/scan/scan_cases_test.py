@@ -11,6 +11,7 @@ import numpy as np
 
 import jax_ext
 from tests import test_util
+from tests.codegen import backend
 from tests.scan import util
 
 
@@ -209,8 +210,8 @@ class _Cases(metaclass=parameterized.TestGeneratorMetaclass):
     self.assert_close(jax.jacfwd(loss)(xs), np.array([2, 0]))
 
 
-class CpuCasesTest(_Cases, util.ScanTestCase):
-  implementation = "cpu"
+class KernelCasesTest(_Cases, util.ScanTestCase):
+  implementation = backend.NAME
 
   @parameterized.parameters((1, 10**6), (1000, 1000), (10**6, 1))
   def test_a_shared_weights_gradient_does_not_drift(self, lanes, steps):

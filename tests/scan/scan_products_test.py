@@ -85,7 +85,7 @@ class ProductsTest(util.ScanTestCase):
 
   def test_sums_over_very_many_steps(self):
     with (
-      mock.patch.dict(sections._SUMMED_AT_ONCE, product=16),
+      mock.patch.object(sections, "MAX_PRODUCT_STEPS", 16),
       util.finely_divided(2),
     ):
       self.check_with_gradients(_gru, *self.arguments(300, (4,), 32, 32))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from unittest import mock
 
 import jax
@@ -14,9 +15,12 @@ from jax_ext._src.codegen import pipeline
 from jax_ext._src.codegen import schedule
 from jax_ext._src.codegen import vectorise
 from tests import test_util
+from tests.codegen import backend
 
 # Raises where XLA would otherwise take over.
-scan = functools.partial(jax_ext.scan, implementation="cpu")
+scan = functools.partial(jax_ext.scan, implementation=backend.NAME)
+
+_LEFT_TO_XLA_ON_A_GPU = "'gpu' cannot run .*(has large products|a lane needs)"
 
 
 @contextlib.contextmanager
@@ -40,8 +44,7 @@ def scrambled(rng):
 
 
 def kernel_count(fn, *args):
-  calls = test_util.native_calls(test_util.compiled_text(fn, *args))
-  return calls.count("jax_ext_generated")
+  return backend.launches(test_util.compiled_text(fn, *args))
 
 
 def widened(tree):
@@ -66,7 +69,7 @@ def energy(tree):
   return total
 
 
-class ScanTestCase(test_util.TestCase):
+class ScanTestCase(backend.TestCase):
   """Compares functions of `(scan, *arrays)` with `lax.scan` in float64."""
 
   def normal(self, *shape, dtype=np.float32):
@@ -88,8 +91,14 @@ class ScanTestCase(test_util.TestCase):
   def check(self, function, *args, tolerance=1e-5, transform=lambda f: f):
     """Checks `transform(function)`'s values, and that kernels gave them."""
     ours = transform(functools.partial(function, scan))
-    compiled = jax.jit(ours).lower(*args).compile()
-    self.assertNotIn(" while(", compiled.as_text())
+    try:
+      compiled = jax.jit(ours).lower(*args).compile()
+      self.assertNotIn(" while(", compiled.as_text())
+    except ValueError as error:
+      if not re.search(_LEFT_TO_XLA_ON_A_GPU, str(error)):
+        raise
+      ours = transform(functools.partial(function, jax_ext.scan))
+      compiled = jax.jit(ours).lower(*args).compile()
     theirs = transform(functools.partial(function, jax.lax.scan))
     self.assertEqual(jax.eval_shape(ours, *args), jax.eval_shape(theirs, *args))
     actual = jax.block_until_ready(compiled(*args))

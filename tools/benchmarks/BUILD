@@ -16,6 +16,20 @@ py_library(
     deps = py_deps("equinox", "flax", "jax", "numpy", "optax"),
 )
 
+py_library(
+    name = "fused_cases",
+    srcs = ["fused_cases.py"],
+    visibility = ["//tests/codegen:__pkg__"],
+    deps = ["//jax_ext"] + py_deps("optax"),
+)
+
+py_library(
+    name = "scan_cases",
+    srcs = ["scan_cases.py"],
+    visibility = ["//tests/codegen:__pkg__"],
+    deps = py_deps("jax", "numpy"),
+)
+
 # <name>.py, with the files <name>_*.py beside it.
 [benchmark(name = file.removesuffix(".py")) for file in glob(
     ["*.py"],

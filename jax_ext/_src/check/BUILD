@@ -8,5 +8,6 @@ py_library(
         "//jax_ext:nn",
         "//jax_ext:prims",
         "//jax_ext:rnn",
+        "//jax_ext:scan",
     ],
 )

@@ -14,9 +14,10 @@ from ... import hopper
 from ... import nn
 from ... import prims
 from ... import rnn
+from ... import scan
 
 _RNN = {"cpu": "cpu", "cuda": "cudnn", "rocm": "miopen"}
-_FUSED = {"cpu": "cpu", "cuda": "gpu"}
+_GENERATED = {"cpu": "cpu", "cuda": "gpu"}
 _CPU = {"cpu": "cpu"}
 
 
@@ -82,6 +83,14 @@ def _layer_norm(x: Any, scale: Any, implementation: str) -> Any:
   return region(x, scale)
 
 
+def _filter(decay: Any, xs: Any, implementation: str) -> Any:
+  def step(h: Any, x: Any) -> Any:
+    h = jnp.tanh(decay[None] * h + x)
+    return h, h.sum(-1)
+
+  return scan(step, xs[0], xs, implementation=implementation)
+
+
 def _random(implementation: str) -> Any:
   seed = np.array([1, 2], np.uint32)
   return (
@@ -103,12 +112,24 @@ CASES = (
   _rnn("tanh", "lengths", lengths=[2, 8, 5, 5]),
   _rnn("relu", "time-major", time_major=True),
   Case(
-    "fused layer norm", _FUSED, _layer_norm, lambda: (*_rows(), _normal(1000))
+    "fused layer norm",
+    _GENERATED,
+    _layer_norm,
+    lambda: (*_rows(), _normal(1000)),
   ),
-  Case("nn.softmax", _FUSED, nn.softmax, _rows),
+  Case(
+    "fused, one long row",
+    _GENERATED,
+    _layer_norm,
+    lambda: (_normal(1, 300_000), _normal(300_000)),
+  ),
+  Case(
+    "scan", _GENERATED, _filter, lambda: (_normal(45) / 4, _normal(29, 7, 45))
+  ),
+  Case("nn.softmax", _GENERATED, nn.softmax, _rows),
   Case(
     "nn.cross_entropy",
-    _FUSED,
+    _GENERATED,
     functools.partial(nn.cross_entropy, labels=np.arange(24) * 41),
     _rows,
   ),

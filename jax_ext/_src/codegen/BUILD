@@ -4,11 +4,14 @@ py_library(
     name = "codegen",
     srcs = glob(["**/*.py"]),
     visibility = [
+        "//jax_ext:__pkg__",
+        "//jax_ext/_src/fused:__pkg__",
         "//jax_ext/_src/scan:__pkg__",
         "//tests:__subpackages__",
     ],
     deps = [
         "//jax_ext/_src:native",
         "//jax_ext/_src/lax_utils",
+        "//jax_ext/_src/prims",
     ] + py_deps("llvmlite"),
 )

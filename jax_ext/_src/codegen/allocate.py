@@ -1,6 +1,6 @@
 """Finds a place for each array of a task, as small as its loops allow."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 import dataclasses
 import enum
 from typing import NamedTuple
@@ -96,7 +96,13 @@ def _common_depth(uses: Sequence[_Use]) -> int:
   return next(differing, len(levels))
 
 
-def _place(nest: Nest, array: Array, uses: Sequence[_Use], depth: int) -> Place:
+def _place(
+  nest: Nest,
+  array: Array,
+  uses: Sequence[_Use],
+  depth: int,
+  max_stack_bytes: int,
+) -> Place:
   widths = {
     loop.axis: loop.width
     for loop in uses[0].loops[:depth]
@@ -135,7 +141,7 @@ def _place(nest: Nest, array: Array, uses: Sequence[_Use], depth: int) -> Place:
     and all(vectors(use) < 2 for use in uses)
   ):
     storage = Storage.REGISTER
-  elif nbytes <= _MAX_STACK_ARRAY_BYTES and all(map(at_fixed_positions, uses)):
+  elif nbytes <= max_stack_bytes and all(map(at_fixed_positions, uses)):
     storage = Storage.STACK
   else:
     storage = Storage.SCRATCH
@@ -167,7 +173,10 @@ def _pack(lifetimes: Sequence[tuple[int, int, Place]]) -> int:
   return total
 
 
-def allocate(nest: Nest) -> Allocation:
+def allocate(
+  nest: Nest,
+  max_stack_bytes: Callable[[Array], int] = lambda _: _MAX_STACK_ARRAY_BYTES,
+) -> Allocation:
   """Returns the places of the arrays that only a task sees."""
   spans: dict[Node, tuple[int, int]] = {}
   by_array: dict[Array, list[_Use]] = {}
@@ -178,7 +187,9 @@ def allocate(nest: Nest) -> Allocation:
   for array, uses in by_array.items():
     assert uses[0].writes, f"{array} is read before it is written."
     depth = _common_depth(uses)
-    place = places[array] = _place(nest, array, uses, depth)
+    place = places[array] = _place(
+      nest, array, uses, depth, max_stack_bytes(array)
+    )
     if place.storage is Storage.STACK:
       stack_bytes += round_up(place.nbytes, CACHE_LINE)
       if stack_bytes > _MAX_STACK_BYTES:

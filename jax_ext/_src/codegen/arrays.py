@@ -1,6 +1,6 @@
 """Emits the reads and writes of a task's operations."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 import contextlib
 import math
 from typing import Any
@@ -12,7 +12,6 @@ from .allocate import Allocation
 from .allocate import CACHE_LINE
 from .allocate import Storage
 from .cursor import Cursor
-from .cursor import Integer
 from .llvm_ir import Vector
 from .memory import Pointer
 from .program import Access
@@ -38,9 +37,9 @@ class Arrays:
   def __init__(
     self, cursor: Cursor, allocation: Allocation, outside: Mapping[Array, str]
   ) -> None:
-    self._at, self._f, self._places = cursor, cursor.function, allocation.places
+    self._at, self._f, self.places = cursor, cursor.function, allocation.places
     self._bases = dict(outside)
-    for array, place in self._places.items():
+    for array, place in self.places.items():
       if place.storage is Storage.STACK:
         self._bases[array] = self._f.slot(f"[{place.nbytes} x i8]")
       elif place.storage is Storage.SCRATCH:
@@ -52,7 +51,7 @@ class Arrays:
   def locate(self, access: Access) -> tuple[Pointer, dict[Axis, int]]:
     """Returns the first element, and the stride along each of the op's axes."""
     array = access.array
-    place = self._places.get(array)
+    place = self.places.get(array)
     if place:
       strides = place.strides
     else:
@@ -114,20 +113,9 @@ class Arrays:
     self._prefetch(access.array, pointer, steps)
     return pointer.load(width, steps.get(axis, 0))
 
-  @contextlib.contextmanager
-  def _if_owner(self, op: Op) -> Iterator[None]:
-    """Leaves a store that several tasks would make to the first of them."""
-    number: Integer = 0
-    if op.result.array.home is not Home.TASK:
-      keys = set(op.result.keys())
-      for axis, numbers in self._at.nest.stage.numbers.items():
-        if axis not in keys and numbers not in keys:
-          number = self._at.integer("add", number, self._at.origins[numbers])
-    if number == 0:
-      yield
-    else:
-      with self._at.when(self._f.compute(f"icmp eq i64 {number}, 0")):
-        yield
+  def _if_owner(self, op: Op) -> contextlib.AbstractContextManager[None]:
+    own = op.result.array.home is Home.TASK
+    return contextlib.nullcontext() if own else self._at.if_owner(op)
 
   def store(self, op: Op, x: Any) -> None:
     if op.result.array not in self._bases:

@@ -1,6 +1,6 @@
 """Calls machine code from XLA, through jaxlib_ext/cpu/generated."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 import math
 import struct
 from typing import Any, NamedTuple
@@ -67,6 +67,7 @@ def call(
   *,
   shared_bytes: int,
   scratch_bytes: int,
+  aliases: Mapping[int, int] | None = None,
 ) -> list[jax.Array]:
   """Runs the stages in order, with denormals flushed.
 
@@ -78,6 +79,7 @@ def call(
     shared_bytes: The size of a block that all tasks of all stages share.
     scratch_bytes: The size of a block that a task has to itself. Both blocks
       are aligned to 64 bytes, and start with any contents, as results do.
+    aliases: For an operand, the result that is the same memory.
 
   Returns:
     The results.
@@ -91,5 +93,7 @@ def call(
     shared_bytes=shared_bytes,
     scratch_bytes=scratch_bytes,
   )
-  run = jax.ffi.ffi_call(TARGET, list(result_types))
+  run = jax.ffi.ffi_call(
+    TARGET, list(result_types), input_output_aliases=dict(aliases or {})
+  )
   return list(run(*operands, kernel=kernel))

@@ -42,7 +42,7 @@ class Cursor:
     self.positions: dict[Axis, Integer] = {}
     self.widths: dict[Axis, int] = {}
     self.steps: dict[Axis, int] = {}
-    self._find_blocks()
+    self.find_blocks()
 
   def vector(self) -> tuple[Any, int]:
     """Returns the vector axis, or None, and the width."""
@@ -66,7 +66,7 @@ class Cursor:
     short = self.function.compute(f"icmp slt i64 {left}, {size}")
     return self.function.compute(f"select i1 {short}, i64 {left}, i64 {size}")
 
-  def _find_blocks(self) -> None:
+  def find_blocks(self) -> None:
     stage, task = self.nest.stage, "%task"
     # Neighbouring tasks take neighbouring memory.
     order = [stage.program.time, *stage.lanes]
@@ -78,41 +78,35 @@ class Cursor:
       self.counts[axis] = self._share(axis.size, self.origins[axis], size)
 
   @contextlib.contextmanager
-  def when(self, condition: str) -> Iterator[None]:
-    f = self.function
-    then, done = f.fresh("then"), f.fresh("done")
-    f.emit(f"br i1 {condition}, label %{then}, label %{done}")
-    f.start(then)
-    yield
-    f.emit(f"br label %{done}")
-    f.start(done)
+  def if_owner(self, op: Op) -> Iterator[None]:
+    """Leaves a store that several tasks would make to the first of them."""
+    number: Integer = 0
+    keys = set(op.result.keys())
+    for axis, numbers in self.nest.stage.numbers.items():
+      if axis not in keys and numbers not in keys:
+        number = self.integer("add", number, self.origins[numbers])
+    if number == 0:
+      yield
+    else:
+      with self.function.when(
+        self.function.compute(f"icmp eq i64 {number}, 0")
+      ):
+        yield
 
   @contextlib.contextmanager
   def _repeat(self, trips: Integer, reverse: bool) -> Iterator[Integer]:
     if trips == 1:
       yield 0
       return
-    f = self.function
-    counter, head = f.slot("i64"), f.fresh("loop")
-    f.emit(f"store i64 0, ptr {counter}")
-    f.emit(f"br label %{head}")
-    f.start(head)
-    trip = f.compute(f"load i64, ptr {counter}")
-    body, done = f.fresh("body"), f.fresh("done")
-    more = f.compute(f"icmp slt i64 {trip}, {trips}")
-    f.emit(f"br i1 {more}, label %{body}, label %{done}")
-    f.start(body)
-    last = self.integer("sub", trips, 1)
-    yield self.integer("sub", last, trip) if reverse else trip
-    f.emit(f"store i64 {self.integer('add', trip, 1)}, ptr {counter}")
-    f.emit(f"br label %{head}")
-    f.start(done)
+    with self.function.repeat(trips) as trip:
+      last = self.integer("sub", trips, 1)
+      yield self.integer("sub", last, trip) if reverse else trip
 
   def run(self, body: Sequence[Node], leaf: Callable[[Op], None]) -> None:
     """Emits the loops, and calls `leaf` for each operation in its place."""
     for node in body:
       if isinstance(node, For):
-        self._for(node, leaf)
+        self.loop(node, leaf)
       elif isinstance(node, Chunks):
         self._chunks(node, leaf)
       else:
@@ -132,7 +126,7 @@ class Cursor:
       self.counts[time] = self._share(count, start, size)
       self.run(node.body, leaf)
 
-  def _at(self, node: For, leaf: Any, position: Integer, width: int) -> None:
+  def at(self, node: For, leaf: Any, position: Integer, width: int) -> None:
     self.positions[node.axis], self.steps[node.axis] = position, node.width
     if node.width > 1:
       self.widths[node.axis] = width
@@ -140,18 +134,19 @@ class Cursor:
     del self.positions[node.axis]
     self.widths.pop(node.axis, None)
 
-  def _for(self, node: For, leaf: Any) -> None:
+  def loop(self, node: For, leaf: Any) -> None:
     count = self.counts.get(node.axis, node.axis.size)
     trips = self.integer("udiv", count, node.width)
     if node.unrolled:
       assert isinstance(trips, int)
       for n in range(trips)[:: -1 if node.reverse else 1]:
-        self._at(node, leaf, n * node.width, node.width)
+        self.at(node, leaf, n * node.width, node.width)
     else:
       with self._repeat(trips, node.reverse) as trip:
-        self._at(node, leaf, self.integer("mul", trip, node.width), node.width)
+        self.at(node, leaf, self.integer("mul", trip, node.width), node.width)
     # Only the last block or chunk has a rest, so its width is known.
     if rest := node.axis.size % node.width:
       end = self.integer("mul", trips, node.width)
-      with self.when(self.function.compute(f"icmp ne i64 {end}, {count}")):
-        self._at(node, leaf, end, rest)
+      more = self.function.compute(f"icmp ne i64 {end}, {count}")
+      with self.function.when(more):
+        self.at(node, leaf, end, rest)

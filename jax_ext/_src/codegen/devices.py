@@ -1,6 +1,6 @@
 """Runs a program on several devices, each on its own share of the lanes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 from typing import Any
 
@@ -14,7 +14,6 @@ from . import divide
 from . import elements
 from . import expression
 from . import lanes as lanes_lib
-from . import pipeline
 from .program import Array
 from .program import Axis
 from .program import Buffer
@@ -22,6 +21,9 @@ from .program import copy
 from .program import Home
 from .program import Op
 from .program import Program
+
+# Returns a program's results on one device, given its operands.
+Runner = Callable[[Program, Sequence[Any]], list[jax.Array]]
 
 
 def _all_reduce(op: Op) -> str | None:
@@ -70,6 +72,7 @@ def _restricted(
 
 def _on_shares(
   ctx: mlir.LoweringRuleContext,
+  runner: Runner,
   program: Program,
   lanes: Sequence[Axis],
   reductions: Mapping[Array, Op],
@@ -80,19 +83,21 @@ def _on_shares(
     axis: _buffer(Array(expression.I32, (axis,), name=axis.name), Home.OPERAND)
     for axis in lanes
   }
-  ops = [
-    copy(op.result.array, positions[op.axes[0]].array)
-    if op.name == "iota" and op.axes[0] in positions
-    else op
-    for op in program.ops
-  ]
-  whole = program.replace(
-    ops=tuple(ops), operands=(*positions.values(), *program.operands)
-  )
+  whole = program.replace(operands=(*positions.values(), *program.operands))
 
   def on_one_device(*args: jax.Array) -> list[jax.Array]:
-    shares = {axis: Axis(len(x), axis.name) for axis, x in zip(lanes, args)}
-    return pipeline.run(whole.renamed(shares), args)
+    shares = {
+      axis: Axis(len(x), axis.name)
+      for axis, x in zip(lanes, args)
+      if len(x) < axis.size
+    }
+    ops = tuple(
+      copy(op.result.array, positions[op.axes[0]].array)
+      if op.name == "iota" and op.axes[0] in shares
+      else op
+      for op in program.ops
+    )
+    return runner(whole.replace(ops=ops).renamed(shares), args)
 
   def labels(buffer: Buffer) -> tuple[str | None, ...]:
     return tuple(a.name if a in positions else None for a in buffer.dims)
@@ -114,34 +119,62 @@ def _on_shares(
   )(*compat.match_varying_axes(*args))
 
 
+def _is_all_of(buffer: Buffer, op: Op, sources: Sequence[Array]) -> bool:
+  """Whether `op` fills a result with one of `sources`, element for element."""
+  if op.name != "copy" or (source := op.operands[0].array) not in sources:
+    return False
+  same = (source.axes, source.dtype) == (buffer.array.axes, buffer.dtype)
+  return same and op.accesses == (buffer.array.whole(), source.whole())
+
+
 def _run(
-  ctx: mlir.LoweringRuleContext, program: Program, values: dict[Array, Any]
+  ctx: mlir.LoweringRuleContext,
+  runner: Runner,
+  program: Program,
+  values: dict[Array, Any],
 ) -> None:
   """Adds the program's results to `values`, which has its operands."""
   lanes = [axis for axis in _lanes(program) if axis.size < 2**31]
   first, passed, rest = lanes_lib.cut(program, lanes)
   inner = [op.result.array for op in passed]
+  # A reduction that is a result as it stands needs no second call.
+  finished = {
+    buffer: op.operands[0].array
+    for buffer in program.results
+    for op in rest
+    if op.result.array is buffer.array and _is_all_of(buffer, op, inner)
+  }
+  done = {buffer.array for buffer in finished}
+  rest = [op for op in rest if op.result.array not in done]
   given = [_buffer(array, Home.RESULT) for array in inner]
   taken = [_buffer(array, Home.OPERAND) for array in inner]
   first += [copy(b.array, array) for b, array in zip(given, inner)]
   part = _restricted(program, first, results=given)
   if lanes:
     reductions = {b.array: op for b, op in zip(given, passed)}
-    results = _on_shares(ctx, part, lanes, reductions, values)
+    results = _on_shares(ctx, runner, part, lanes, reductions, values)
   else:
     args = compat.match_varying_axes(*(values[b.array] for b in part.operands))
-    results = pipeline.run(part, args)
+    results = runner(part, args)
   values.update(zip((b.array for b in part.results), results))
-  if rest:
-    values.update(
-      (new.array, values[old.array]) for old, new in zip(given, taken)
+  values.update(
+    (new.array, values[old.array]) for old, new in zip(given, taken)
+  )
+  for buffer, array in finished.items():
+    values[buffer.array] = values[given[inner.index(array)].array].reshape(
+      buffer.shape
     )
+  if rest:
     rest = [*(copy(array, b.array) for b, array in zip(taken, inner)), *rest]
-    _run(ctx, _restricted(program, rest, operands=taken), values)
+    _run(ctx, runner, _restricted(program, rest, operands=taken), values)
 
 
 def run(
-  ctx: mlir.LoweringRuleContext, program: Program, *operands: jax.Array
+  ctx: mlir.LoweringRuleContext,
+  runner: Runner,
+  program: Program,
+  result_types: Sequence[Any],
+  *operands: jax.Array,
 ) -> list[jax.Array]:
   """Returns the program's results, on the devices that `ctx` compiles for."""
   values = {
@@ -149,13 +182,11 @@ def run(
     for b, x in zip(program.operands, operands)
   }
   if program.ops and len(compat.lowering_manual_groups(ctx)[0]) > 1:
-    _run(ctx, program, values)
+    _run(ctx, runner, program, values)
   elif program.ops:
     used = _restricted(program, program.ops)
     args = compat.match_varying_axes(*(values[b.array] for b in used.operands))
-    values.update(
-      zip((b.array for b in used.results), pipeline.run(used, args))
-    )
+    values.update(zip((b.array for b in used.results), runner(used, args)))
   results = [
     values[b.array] if b.array.nbytes else jnp.zeros(b.shape, b.dtype)
     for b in program.results
@@ -164,5 +195,5 @@ def run(
     jax.random.wrap_key_data(x, impl=elements.KEY_IMPL)
     if elements.is_key(aval.dtype)
     else x
-    for x, aval in zip(results, ctx.avals_out, strict=True)
+    for x, aval in zip(results, result_types, strict=True)
   ]

@@ -70,8 +70,7 @@ def _ceil(a: int, b: int) -> int:
 
 
 def _outside(program: Program) -> list[Array]:
-  arrays = (access.array for op in program.ops for access in op.accesses)
-  return [a for a in dict.fromkeys(arrays) if a.home is not Home.TASK]
+  return [array for array in program.arrays() if array.home is not Home.TASK]
 
 
 def partial_bytes_allowed(program: Program) -> int:
@@ -79,7 +78,8 @@ def partial_bytes_allowed(program: Program) -> int:
   return max(_PARTIAL_BYTES, sum(a.nbytes for a in _outside(program)) // 2)
 
 
-def _work(ops: Iterable[Op]) -> float:
+def work(ops: Iterable[Op]) -> float:
+  """Returns the instructions that `ops` would take on single elements."""
   return sum(
     vectorise.instructions(op) * math.prod(axis.size for axis in op.axes)
     for op in ops
@@ -98,11 +98,11 @@ class _Blocks:
     if not program.states():
       lanes = [program.time, *lanes]
     # Every task repeats the work that lacks the lane that it is a block of.
-    total = _work(program.ops)
+    total = work(program.ops)
     self._lanes = [
       axis
       for axis in lanes
-      if _work(op for op in program.ops if axis in op.axes) > 0.6 * total
+      if work(op for op in program.ops if axis in op.axes) > 0.6 * total
     ]
     # A sum across lanes at every step needs a buffer for every step.
     summed = {

@@ -1,32 +1,23 @@
-"""Writes a nest as an LLVM function that runs one task."""
+"""Emits the operations of a task."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from . import expression
 from . import library
-from . import llvm_ir
 from . import memory
-from .allocate import Allocation
 from .arrays import Arrays
 from .cursor import Cursor
 from .llvm_ir import Vector
-from .nest import Nest
-from .program import Array
 from .program import Axis
-from .program import Home
 from .program import Op
 from .program import Order
 
 
-class _Operations:
+class Operations:
   """Emits the leaves of a nest."""
 
-  def __init__(
-    self, cursor: Cursor, allocation: Allocation, outside: Mapping[Array, str]
-  ) -> None:
-    self._at, self._f, self._places = cursor, cursor.function, allocation.places
-    self._arrays = Arrays(cursor, allocation, outside)
+  def __init__(self, cursor: Cursor, arrays: Arrays) -> None:
+    self._at, self._f, self._arrays = cursor, cursor.function, arrays
 
   def emit(self, op: Op) -> None:
     if op.name in ("product", "pack"):
@@ -87,7 +78,7 @@ class _Operations:
     if not array.axes or array.axes[-1] not in self._at.nest.slots:
       return self._arrays.load(access)
     pointer, steps = self._arrays.locate(access)
-    count, stride = array.axes[-1].size, self._places[array].strides[-1]
+    count, stride = array.axes[-1].size, self._arrays.places[array].strides[-1]
     axis, width = self._at.vector()
     total: Any
     if axis is None:
@@ -107,51 +98,3 @@ class _Operations:
         ]
       (total,) = terms
     return total + 0.0 if (combine, order) == ("add", Order.TREE) else total
-
-
-def emit(
-  module: llvm_ir.Module,
-  name: str,
-  nest: Nest,
-  allocation: Allocation,
-  shared: Mapping[Array, int],
-) -> None:
-  """Adds the entry point `name`, as `cpu_call` describes it.
-
-  Args:
-    module: The kernel.
-    name: The function's name.
-    nest: The task.
-    allocation: Where its own arrays are.
-    shared: The offset of each array that stages share.
-  """
-  program = nest.stage.program
-  parameters = "ptr %buffers, i64 %task, ptr %shared, ptr %scratch"
-  entry = module.function(f"void @{name}({parameters}, ptr %library)")
-  buffers = [buffer.array for buffer in (*program.operands, *program.results)]
-  pointers = {}
-  for array in dict.fromkeys(
-    x.array for op in program.ops for x in op.accesses
-  ):
-    if array.home is Home.SHARED:
-      text = f"getelementptr i8, ptr %shared, i64 {shared[array]}"
-      pointers[array] = entry.compute(text)
-    elif array.home is not Home.TASK:
-      text = f"getelementptr ptr, ptr %buffers, i64 {buffers.index(array)}"
-      pointers[array] = entry.compute(f"load ptr, ptr {entry.compute(text)}")
-
-  # Only parameters can be declared not to overlap, hence a second function.
-  names = {array: f"%array{n}" for n, array in enumerate(pointers)}
-  passed = "".join(f", ptr {pointer}" for pointer in pointers.values())
-  taken = "".join(f", ptr noalias {name}" for name in names.values())
-  entry.emit(
-    f"call void @{name}_task(i64 %task, ptr %library, ptr %scratch{passed})"
-  )
-  entry.emit("ret void")
-  parameters = f"i64 %task, ptr %library, ptr noalias align 64 %scratch{taken}"
-  task = module.function(
-    f"internal void @{name}_task({parameters})", "noinline"
-  )
-  cursor = Cursor(task, nest)
-  cursor.run(nest.body, _Operations(cursor, allocation, names).emit)
-  task.emit("ret void")

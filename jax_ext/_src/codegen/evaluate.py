@@ -13,6 +13,7 @@ from . import index_rules
 from . import loop as loop_lib
 from . import reduction_rules
 from . import rules
+from . import seed_rules
 from . import steps
 from .elements import each_part
 from .elements import Refusal
@@ -24,12 +25,18 @@ from .program import Clock
 from .steps import ABSENT
 from .tensors import Recorder
 
-_RULES = rules.RULES | reduction_rules.RULES | index_rules.RULES
+_RULES = (
+  rules.RULES | reduction_rules.RULES | index_rules.RULES | seed_rules.RULES
+)
 _HINTS = {
   "while": "has no fixed length",
   "sort": "sorts",
   "top_k": "sorts",
 }
+
+
+def has_rule(name: str) -> bool:
+  return name in _RULES or name in rules.IDENTITIES
 
 
 class Evaluator:
@@ -61,17 +68,17 @@ class Evaluator:
 
     for eqn in jaxpr.eqns:
       try:
-        results = self._equation(eqn, list(map(read, eqn.invars)))
+        results = self.equation(eqn, list(map(read, eqn.invars)))
         if len(self._recorder.ops) > self._max_ops:
           raise Refusal(
-            f"takes the step past the limit of {self._max_ops} operations"
+            f"takes the kernel past the limit of {self._max_ops} operations"
           )
       except Refusal as refusal:
         raise Obstacle.at(eqn, str(refusal)) from None
       env.update(zip(eqn.outvars, results))
     return list(map(read, jaxpr.outvars))
 
-  def _equation(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+  def equation(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
     if name == "cond":
       return self._cond(eqn, args)

@@ -19,6 +19,8 @@ def result_dtype(op: str, last: np.dtype, detail: Any) -> np.dtype:
     return np.dtype(detail)
   if op == "decode":
     return F32
+  if op in ("philox", "position"):
+    return U32 if op == "philox" else U64
   if op == "encode":
     return np.dtype(f"uint{8 * detail.itemsize}")
   return BOOL if op in _PREDICATES else last

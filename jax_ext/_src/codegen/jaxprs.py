@@ -44,13 +44,20 @@ def result_type(eqn: core.JaxprEqn) -> Any:
   return eqn.outvars[0].aval
 
 
-def _callee(eqn: core.JaxprEqn) -> Any:
-  """Returns the jaxpr that an equation stands for, or None."""
+def _called(eqn: core.JaxprEqn) -> Any:
+  """Returns the jaxpr that an equation just calls, or None."""
   if eqn.primitive.name in CALLS:
     return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
   if eqn.primitive.name == "call_hi_primitive":
     expand = functools.partial(compat.expand_high_level, eqn)
     return jax.make_jaxpr(expand)(*(x.aval for x in eqn.invars))
+  return None
+
+
+def _callee(eqn: core.JaxprEqn) -> Any:
+  """Returns the jaxpr that an equation stands for, or None."""
+  if (called := _called(eqn)) is not None:
+    return called
   if eqn.primitive.name == "custom_linear_solve":
     return eqn.params["jaxprs"].solve
   return trace.expansion(eqn)
@@ -83,6 +90,7 @@ class _Inliner:
     self, callee: Callable[[core.JaxprEqn], Any], limit: float, hoist: bool
   ) -> None:
     self._callee, self._hoist = callee, hoist
+    self._arrays = callee is not _plain_jit
     self._limit = self._left = limit
     # By the constant's identity, which holding it keeps unique.
     self.constants: dict[int, tuple[core.Var, Any]] = {}
@@ -106,7 +114,9 @@ class _Inliner:
     def read(atom: Any) -> Any:
       if not isinstance(atom, core.Literal):
         return env[atom]
-      if self._hoist and (isinstance(atom.val, jax.Array) or np.ndim(atom.val)):
+      if self._arrays and (
+        isinstance(atom.val, jax.Array) or np.ndim(atom.val)
+      ):
         return self._constant(atom.val, atom.aval)
       return atom
 
@@ -201,6 +211,11 @@ def flattened(closed: Any, limit: float) -> tuple[Any, list[Any]]:
     Obstacle: It would have more than `limit` equations.
   """
   return _inlined(closed, _Inliner(_callee, limit, hoist=True))
+
+
+def without_calls(closed: Any) -> tuple[Any, list[Any]]:
+  """The same, but leaves every primitive as it is, and what it holds."""
+  return _inlined(closed, _Inliner(_called, float("inf"), hoist=False))
 
 
 def without_jits(closed: Any, limit: float) -> tuple[Any, list[Any]]:

@@ -1,6 +1,7 @@
 """Writes LLVM IR as text: functions, blocks, and the core operations."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
 import dataclasses
 import itertools
 import struct
@@ -73,6 +74,8 @@ class Vector(Value):
   name: str
   # What every element is, if that is known already.
   number: Any = None
+  # Each group of this many elements counts up by 1 from a multiple of this.
+  counts_up: int = 1
 
   @property
   def type(self) -> str:
@@ -146,6 +149,33 @@ class Function(expression.Builder):
     name = self.fresh("%slot")
     self._slots.append(f"  {name} = alloca {llvm_type}, align 64")
     return name
+
+  @contextlib.contextmanager
+  def when(self, condition: str) -> Iterator[None]:
+    then, done = self.fresh("then"), self.fresh("done")
+    self.emit(f"br i1 {condition}, label %{then}, label %{done}")
+    self.start(then)
+    yield
+    self.emit(f"br label %{done}")
+    self.start(done)
+
+  @contextlib.contextmanager
+  def repeat(self, trips: int | str, integer: str = "i64") -> Iterator[str]:
+    """Adds a loop, and yields its counter, whose type is `integer`."""
+    counter = self.slot(integer)
+    head, body, done = map(self.fresh, ("loop", "body", "done"))
+    self.emit(f"store {integer} 0, ptr {counter}")
+    self.emit(f"br label %{head}")
+    self.start(head)
+    trip = self.compute(f"load {integer}, ptr {counter}")
+    more = self.compute(f"icmp slt {integer} {trip}, {trips}")
+    self.emit(f"br i1 {more}, label %{body}, label %{done}")
+    self.start(body)
+    yield trip
+    following = self.compute(f"add nsw {integer} {trip}, 1")
+    self.emit(f"store {integer} {following}, ptr {counter}")
+    self.emit(f"br label %{head}")
+    self.start(done)
 
   def vector(self, dtype: np.dtype, width: int, instruction: str) -> Vector:
     return Vector(self, dtype, width, self.compute(instruction))

@@ -13,10 +13,12 @@ from .. import diagnostics
 from .. import native
 from . import elf
 from .target import CPUS
+from .target import GPU
 from .target import Target
 
 _OLDEST_LLVMLITE = (0, 45)
 _TRIPLE = "x86_64-unknown-linux-gnu"
+_GPU_TRIPLE = "nvptx64-nvidia-cuda"
 
 # LLVM's tuning for x86-64-v4 would rather have half of each register.
 _FEATURES = "-prefer-256-bit"
@@ -57,13 +59,17 @@ def _load() -> types.ModuleType | str:
 
 
 def unavailable() -> str | None:
-  """Returns why kernels cannot be generated, warning once, or None."""
-  if reason := native.unavailable("cpu"):
-    return reason
+  """Returns why CPU kernels cannot be generated, warning once, or None."""
+  return native.unavailable("cpu") or llvm_unavailable()
+
+
+def llvm_unavailable() -> str | None:
   llvm = _load()
   if not isinstance(llvm, str):
     return None
-  diagnostics.warn_once(f"jax_ext runs loops through XLA, more slowly: {llvm}.")
+  diagnostics.warn_once(
+    f"jax_ext runs loops and regions through XLA, more slowly: {llvm}."
+  )
   return llvm
 
 
@@ -98,16 +104,25 @@ def _optimise(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
   llvm = _load()
   if isinstance(llvm, str):
     raise ImportError(f"jax_ext: {llvm}.")
+  triple, features, model = (
+    _TRIPLE,
+    _FEATURES,
+    {"reloc": "pic", "codemodel": "small"},
+  )
+  if target is GPU:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple, features, model = _GPU_TRIPLE, "", {"codemodel": "default"}
   # The global context would keep every type and constant for good.
   with (
     llvm.create_context() as context,
-    llvm.Target.from_triple(_TRIPLE).create_target_machine(
-      target.llvm_cpu, _FEATURES, opt=2, reloc="pic", codemodel="small"
+    llvm.Target.from_triple(triple).create_target_machine(
+      target.llvm_cpu, features, opt=2, **model
     ) as machine,
     machine.target_data as layout,
     llvm.parse_assembly(text, context) as module,
   ):
-    module.triple, module.data_layout = _TRIPLE, str(layout)
+    module.triple, module.data_layout = triple, str(layout)
     module.verify()
     _run_passes(llvm, module, machine)
     yield module, machine
@@ -140,6 +155,6 @@ def optimised(text: str, target: Target) -> str:
 
 
 def assembly(text: str, target: Target) -> str:
-  """Returns the code that `compile` makes, as text."""
+  """Returns the code that `compile` makes, as text. For a GPU that is PTX."""
   with _optimise(text, target) as (module, machine):
     return machine.emit_assembly(module)

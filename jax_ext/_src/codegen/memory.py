@@ -15,15 +15,23 @@ _BYTE = np.dtype(np.uint8)
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-  """The address of an element. Memory holds each bool as a byte."""
+  """The address of an element. Memory holds each bool as a byte.
+
+  Attributes:
+    alignment: In bytes, if it is known to be more than the element's.
+  """
 
   function: Function
   dtype: np.dtype
   name: str
+  alignment: int = 1
 
   @property
   def _stored(self) -> np.dtype:
     return _BYTE if self.dtype == BOOL else self.dtype
+
+  def __str__(self) -> str:
+    return f"ptr {self.name}, align {max(self.alignment, self.dtype.itemsize)}"
 
   def __add__(self, elements: int | str) -> "Pointer":
     if elements == 0:
@@ -46,11 +54,10 @@ class Pointer:
   def load_bits(self, width: int) -> Vector:
     dtype = self._stored
     llvm_type = llvm_ir.vector_type(llvm_ir.element_type(dtype), width)
-    text = f"load {llvm_type}, ptr {self.name}, align {dtype.itemsize}"
-    return self.function.vector(dtype, width, text)
+    return self.function.vector(dtype, width, f"load {llvm_type}, {self}")
 
   def store_bits(self, x: Vector) -> None:
-    self.function.emit(f"store {x}, ptr {self.name}, align {x.dtype.itemsize}")
+    self.function.emit(f"store {x}, {self}")
 
   def load(self, width: int, stride: int) -> Vector:
     f = self.function
@@ -63,6 +70,14 @@ class Pointer:
     else:
       x = packed([(self + i * stride).load_bits(1) for i in range(width)])
     return x.ne(0) if self.dtype == BOOL else x  # type: ignore[return-value]
+
+  def load_interleaved(
+    self, width: int, stride: int, starts: Sequence[int]
+  ) -> list[Vector]:
+    """Returns `(self + start).load(width, stride)` for each start < stride."""
+    span = self.load_bits((width - 1) * stride + max(starts) + 1)
+    parts = _deinterleaved(_resized(span, width * stride), stride)
+    return [parts[i].ne(0) if self.dtype == BOOL else parts[i] for i in starts]  # type: ignore[misc]
 
   def store(self, x: Vector, stride: int) -> None:
     f = self.function
@@ -105,12 +120,34 @@ def _resized(x: Vector, width: int) -> Vector:
   return x.builder.shuffle([min(i, x.width - 1) for i in range(width)], x)
 
 
-def _joined(pieces: Sequence[Vector]) -> Vector:
-  while len(pieces) > 1:
-    picks = range(2 * pieces[0].width)
-    pairs = zip(pieces[::2], pieces[1::2])
-    pieces = [a.builder.shuffle(picks, a, b) for a, b in pairs]
-  return pieces[0]
+def joined(pieces: Sequence[Vector]) -> Vector:
+  """Returns the elements of all the vectors, in order."""
+  if len(pieces) == 1:
+    return pieces[0]
+  half = (len(pieces) + 1) // 2
+  a, b = joined(pieces[:half]), joined(pieces[half:])
+  wide = max(a.width, b.width)
+  picks = [*range(a.width), *range(wide, wide + b.width)]
+  return a.builder.shuffle(picks, _resized(a, wide), _resized(b, wide))
+
+
+def _deinterleaved(x: Vector, count: int) -> list[Vector]:
+  """Returns `x[i::count]` for each i."""
+  step = 2 if count % 2 == 0 else count
+  parts = [x.builder.shuffle(range(i, x.width, step), x) for i in range(step)]
+  if step == count:
+    return parts
+  halves = (_deinterleaved(part, count // 2) for part in parts)
+  return [part for pair in zip(*halves) for part in pair]
+
+
+def interleaved(parts: Sequence[Vector]) -> Vector:
+  """Undoes `_deinterleaved`."""
+  if len(parts) > 2 and len(parts) % 2 == 0:
+    parts = [interleaved(parts[::2]), interleaved(parts[1::2])]
+  count, width = len(parts), parts[0].width
+  picks = [n * width + i for i in range(width) for n in range(count)]
+  return parts[0].builder.shuffle(picks, joined(parts))
 
 
 def _read_rows(
@@ -135,7 +172,7 @@ def _read_rows(
   ]
   loaded += loaded[-1:] * (tall - rows)
   count = size // wide
-  return [_joined(loaded[i : i + count]) for i in range(0, tall, count)]
+  return [joined(loaded[i : i + count]) for i in range(0, tall, count)]
 
 
 def _write_rows(

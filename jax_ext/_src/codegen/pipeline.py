@@ -1,10 +1,10 @@
 """The passes from a program to a call of machine code, in order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import functools
 import os
 import sys
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -12,30 +12,28 @@ from . import allocate
 from . import cpu_call
 from . import divide
 from . import emit
+from . import entries as entries_lib
 from . import llvm_ir
 from . import machine
 from . import products
 from . import schedule
 from . import vectorise
+from .arrays import Arrays
+from .cursor import Cursor
 from .elementwise.recipes import RECIPES
-from .program import Array
-from .program import Home
 from .program import Program
+from .regions import aliasing
+from .regions import inline
+from .regions import on_cpu
+from .regions import tiling
+from .regions.tiling import Tiling
 from .target import Target
 
 _T = TypeVar("_T")
 
 
-class Kernel(NamedTuple):
-  """LLVM IR, and what a call of it needs."""
-
-  text: str
-  launches: list[cpu_call.Launch]
-  shared_bytes: int
-  scratch_bytes: int
-
-
-def _after(name: str, result: _T) -> _T:
+def after(name: str, result: _T) -> _T:
+  """Returns a pass's result, and prints it if the user has asked for that."""
   if os.environ.get("JAX_EXT_PRINT_PASSES", "0") not in ("", "0"):
     print(f"=== After {name}\n{result}\n", file=sys.stderr)
   return result
@@ -46,48 +44,66 @@ def available_cores() -> int:
 
 
 def stages(program: Program, target: Target) -> list[divide.Stage]:
-  program = _after("products", products.with_products(program))
+  program = after("products", products.with_products(program))
   return divide.divide(program, target, available_cores())
 
 
-def generate(program: Program, target: Target) -> Kernel:
+def generate(program: Program, target: Target) -> entries_lib.Kernel:
   """Runs the passes that follow `translate`."""
-  module = llvm_ir.Module(target, RECIPES)
-  shared: dict[Array, int] = {}
-  launches: list[cpu_call.Launch] = []
-  shared_bytes = scratch_bytes = 0
-  for stage in stages(_after("translate", program), target):
-    _after("divide", stage)
-    vectors = _after(
+  entries = entries_lib.Entries(llvm_ir.Module(target, RECIPES), program, {})
+  scratch_bytes = 0
+  for stage in stages(after("translate", program), target):
+    after("divide", stage)
+    vectors = after(
       "vectorise", vectorise.vectorise(stage.program, stage.blocks, target)
     )
-    nest = _after("schedule", schedule.schedule(stage, vectors, target))
-    allocation = _after("allocate", allocate.allocate(nest))
-    for op in stage.program.ops:
-      if (array := op.result.array).home is Home.SHARED and array not in shared:
-        shared[array] = shared_bytes
-        shared_bytes += allocate.round_up(array.nbytes, allocate.CACHE_LINE)
+    nest = after("schedule", schedule.schedule(stage, vectors, target))
+    allocation = after("allocate", allocate.allocate(nest))
     scratch_bytes = max(scratch_bytes, allocation.scratch_bytes)
-    launches.append(cpu_call.Launch(f"stage{len(launches)}", stage.tasks))
-    emit.emit(module, launches[-1].name, nest, allocation, shared)
-  return Kernel(
-    _after("emit", str(module)), launches, shared_bytes, scratch_bytes
-  )
+    task, bases = entries.add(stage.program.arrays(), stage.tasks)
+    cursor = Cursor(task, nest)
+    arrays = Arrays(cursor, allocation, bases)
+    cursor.run(nest.body, emit.Operations(cursor, arrays).emit)
+    task.emit("ret void")
+  return entries.kernel(scratch_bytes)
 
 
-# LLVM takes most of the time, and many functions may hold the same loop.
+def region_tilings(program: Program, target: Target) -> list[list[Tiling]]:
+  """Returns a region's stages, in waves."""
+  pieces = inline.inline(after("translate", program), on_cpu.is_long)
+  waves = list(tiling.tilings(pieces, on_cpu.tiler(target)))
+  for wave in waves:
+    after("tile", "\n".join(map(str, wave)))
+  return waves
+
+
+def generate_region(program: Program, target: Target) -> entries_lib.Kernel:
+  """Runs the passes that follow `translate_region`."""
+  waves = region_tilings(program, target)
+  overwritten = aliasing.in_place(program, waves)
+  module = llvm_ir.Module(target, RECIPES)
+  return on_cpu.emit(module, program, waves, overwritten)
+
+
+# LLVM takes most of the time, and many functions may hold the same kernel.
 _compile = functools.lru_cache(maxsize=32)(machine.compile)
 
 
-def run(program: Program, operands: Sequence[Any]) -> list[jax.Array]:
-  """Returns the program's results, on one device."""
+def run(
+  passes: Callable[[Program, Target], entries_lib.Kernel],
+  program: Program,
+  operands: Sequence[Any],
+) -> list[jax.Array]:
+  """Returns the program's results, on one CPU."""
   target = machine.current_target()
-  kernel = generate(program, target)
+  kernel = passes(program, target)
+  names = tuple(launch.name for launch in kernel.launches)
   return cpu_call.call(
-    _compile(kernel.text, target, tuple(x.name for x in kernel.launches)),
+    _compile(after("emit", kernel.text), target, names),
     kernel.launches,
     operands,
     [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.results],
     shared_bytes=kernel.shared_bytes,
     scratch_bytes=kernel.scratch_bytes,
+    aliases=kernel.aliases,
   )

@@ -22,7 +22,7 @@ from .program import upstream
 
 # Smaller products are quicker as loops that fuse with their neighbours.
 _MIN_SIDE = 8
-_MIN_WEIGHTS = 1024
+MIN_WEIGHTS = 1024
 # Over so few steps, packing a block at each use beats writing all of them out.
 MAX_UNPACKED_STEPS = 2
 # A packed matrix's columns are padded to a cache line of float32.
@@ -72,7 +72,7 @@ def _matrices(
     if not accumulates and not _steps_along(right, inner[0]):
       continue
     sides = inner[0].size, columns[-1].size
-    if min(sides) < _MIN_SIDE or math.prod(sides) < _MIN_WEIGHTS:
+    if min(sides) < _MIN_SIDE or math.prod(sides) < MIN_WEIGHTS:
       continue
     if not (reused or accumulates or any(a in lefts for a in rows)):
       continue

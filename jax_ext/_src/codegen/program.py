@@ -16,6 +16,10 @@ class Axis:
   size: int
   name: str = ""
 
+  def __post_init__(self) -> None:
+    # JAX's shapes may hold NumPy's integers, which overflow.
+    self.size = int(self.size)
+
   def __repr__(self) -> str:
     return self.name or f"a{id(self) % 9973}"
 
@@ -267,11 +271,14 @@ class Buffer(NamedTuple):
     array: Its elements. A complex number's parts make a last axis, and narrow
       floats are their bits.
     dims: The axis of each of XLA's dimensions, or None for one of size 1.
+    donated_to: If the caller gives an operand up, the number of the result that
+      it would like in its place, among its own results.
   """
 
   array: Array
   dims: tuple[Axis | None, ...]
   dtype: Any
+  donated_to: int | None = None
 
   @property
   def shape(self) -> tuple[int, ...]:
@@ -311,6 +318,9 @@ class Program:
   def axes(self) -> list[Axis]:
     return list(dict.fromkeys(axis for op in self.ops for axis in op.axes))
 
+  def arrays(self) -> list[Array]:
+    return list(dict.fromkeys(x.array for op in self.ops for x in op.accesses))
+
   def with_arrays(self, homes: Mapping[Array, Array]) -> "Program":
     """Returns a copy in which arrays give way to others with no more axes."""
 
@@ -346,7 +356,9 @@ class Program:
       return Access(array(old.array), old.substituted(values).indices)
 
     def buffers(old: Iterable[Buffer]) -> tuple[Buffer, ...]:
-      return tuple(Buffer(array(b.array), each(b.dims), b.dtype) for b in old)
+      return tuple(
+        b._replace(array=array(b.array), dims=each(b.dims)) for b in old
+      )
 
     ops = tuple(
       op.replace(

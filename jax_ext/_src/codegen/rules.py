@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 from jax.extend import core
 import numpy as np
 
@@ -35,7 +36,7 @@ IDENTITIES = frozenset(
 )
 _CORE = "add sub mul and or xor eq ne lt le gt ge".split()
 _NOT_PRIMITIVES = """convert copysign decode encode hypot logaddexp muladd
-  narrow threefry""".split()
+  narrow philox position threefry""".split()
 _FOR_BOOL = {"add": "or", "sub": "xor", "mul": "and", "max": "or", "min": "and"}
 _DETAILS: dict[str, Callable[..., Any]] = {
   "integer_pow": lambda y, **_: int(y),
@@ -109,23 +110,30 @@ def _narrow_nextafter(dtype: Any, x: Any, towards: Any) -> Any:
 
 
 def _narrow_fma(dtype: Any, *args: Any) -> Any:
-  wide = _apply("fma", *(x.convert(expression.F64) for x in args))
-  return elements.converted(wide, expression.F64, dtype)
+  a, b, c = (x.convert(expression.F64) for x in args)
+  total = (product := a * b) + c
+  # The product is exact, and may be a tie that a far smaller `c` must break.
+  lost = total.eq(product) & c.ne(0) & _apply("is_finite", total)
+  nudge = _apply("copysign", total * 2.0**-40, c)
+  total = expression.select(lost, total + nudge, total)
+  return elements.converted(total, expression.F64, dtype)
 
 
 _NARROW: dict[str, Rule] = {"nextafter": _narrow_nextafter, "fma": _narrow_fma}
 
 
+def mapped(eqn: core.JaxprEqn, n: int, x: Tensor) -> Tensor:
+  """Gives an operand of one of our ops the axes of the `vmap`s that skip it."""
+  levels = eqn.params["levels"]
+  has = [dim for dim, level in enumerate(levels) if level.operands[n]]
+  shape = (*(level.size for level in levels), *x.shape[len(has) :])
+  return x.broadcast(shape, [*has, *range(len(levels), len(shape))])
+
+
 def _fma(recorder: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
   if "levels" not in eqn.params:
     return _elementwise("fma", recorder, eqn, *args)
-  # In `prims.fma`, an operand lacks the axes of the `vmap`s that skip it.
-  levels, shape = eqn.params["levels"], result_type(eqn).shape
-  spread = []
-  for i, x in enumerate(args):
-    mapped = [dim for dim, level in enumerate(levels) if level.operands[i]]
-    own = range(len(levels), len(shape))
-    spread.append(x.broadcast(shape, [*mapped, *own]))
+  spread = (mapped(eqn, n, x) for n, x in enumerate(args))
   return [_elementwise("fma", recorder, eqn, *spread)]
 
 
@@ -217,7 +225,10 @@ def _iota(recorder: Recorder, eqn: core.JaxprEqn) -> Any:
 
 
 def _moved(rule: Rule, _: Recorder, eqn: core.JaxprEqn, *args: Any) -> Any:
-  params = {**eqn.params, "shape": result_type(eqn).shape}
+  params = jax.tree.map(
+    lambda x: int(x) if isinstance(x, np.integer) else x,
+    {**eqn.params, "shape": result_type(eqn).shape},
+  )
   return each_part(functools.partial(rule, **params), *args)
 
 

@@ -25,6 +25,19 @@ class Section(enum.Enum):
   EPILOGUE = "epilogue"
 
 
+class Hoist(enum.Enum):
+  """Which work leaves the recurrence, of that which no step waits for.
+
+  It can then run along time, but its operands and results take a trip through
+  memory.
+  """
+
+  NOTHING = enum.auto()
+  # Large products, and stores whose runs lie along time.
+  WHAT_MUST = enum.auto()
+  EVERYTHING = enum.auto()
+
+
 # A loop of no more steps than this is one chunk, as a rule.
 _MIN_CHUNK = 16
 # How often a product may add to one float32 sum. A total in float64 is as large
@@ -65,7 +78,7 @@ def _with_total(op: Op, section: Section) -> Iterator[tuple[Op, Section]]:
   yield Op("convert", axes, op.result, (total,), result.dtype), Section.EPILOGUE
 
 
-def _timed_sections(program: Program, hoist: bool) -> dict[Op, Section]:
+def _timed_sections(program: Program, hoist: Hoist) -> dict[Op, Section]:
   timed = [op for op in program.ops if program.time in op.axes]
   overwritten = program.overwritten()
   serial = [
@@ -86,7 +99,8 @@ def _timed_sections(program: Program, hoist: bool) -> dict[Op, Section]:
     along_time = result.home is not Home.TASK and result.axes[-1:] == (
       program.time,
     )
-    return hoist or op.name == "product" or (along_time and len(op.axes) > 1)
+    must = op.name == "product" or (along_time and len(op.axes) > 1)
+    return hoist is Hoist.EVERYTHING or (hoist is Hoist.WHAT_MUST and must)
 
   moved = [op for op in timed if op not in waited_for and worth_moving(op)]
   early = [op.result.array for op in moved if op not in dependent]
@@ -99,15 +113,8 @@ def _timed_sections(program: Program, hoist: bool) -> dict[Op, Section]:
   return sections
 
 
-def assign(program: Program, *, hoist: bool) -> dict[Op, Section]:
-  """Returns the operations, in order within each section.
-
-  Args:
-    program: One stage's operations.
-    hoist: Whether all work that the next step does not wait for leaves the
-      recurrence. It can then run along time, but its operands and results take
-      a trip through memory. Large products leave in any case.
-  """
+def assign(program: Program, hoist: Hoist) -> dict[Op, Section]:
+  """Returns a stage's operations, in order within each section."""
   time, timed = program.time, _timed_sections(program, hoist)
   sections: dict[Op, Section] = {}
   in_chunks = not is_one_chunk(program)

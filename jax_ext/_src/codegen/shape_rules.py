@@ -59,10 +59,10 @@ def _slice(
 def _split(
   x: Tensor, *, sizes: Sequence[int], axis: int, **_: Any
 ) -> list[Tensor]:
-  starts = itertools.accumulate(map(int, sizes), initial=0)
+  starts = itertools.accumulate(sizes, initial=0)
   return [
     x.viewed(
-      (*x.shape[:axis], int(size), *x.shape[axis + 1 :]),
+      (*x.shape[:axis], size, *x.shape[axis + 1 :]),
       _along(x, axis, Index.of(axis, 1, start)),
     )
     for size, start in zip(sizes, starts)
@@ -107,7 +107,7 @@ def _pad(
 ) -> Tensor:
   kept, sources, places = [], [], []
   for dim, (low, _high, gap) in enumerate(padding_config):
-    low, step = int(low), int(gap) + 1
+    step = gap + 1
     # Negative padding cuts elements off.
     first = max(0, -(low // step))
     end = min(x.shape[dim], (shape[dim] - 1 - low) // step + 1)

@@ -23,5 +23,7 @@ class Target:
 SSE2 = Target("SSE2", "x86-64", 16, has_fma=False)
 AVX2 = Target("AVX2", "x86-64-v3", 32, has_fma=True)
 AVX512 = Target("AVX3", "x86-64-v4", 64, has_fma=True)
+# A thread works on scalars. PTX for the oldest GPU also runs on the later ones.
+GPU = Target("PTX", "sm_75", 4, has_fma=True)
 
 CPUS = {target.name: target for target in (SSE2, AVX2, AVX512)}

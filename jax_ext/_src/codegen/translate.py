@@ -1,9 +1,10 @@
 """The first pass: from a loop over a jaxpr to a program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import math
 from typing import Any
 
+from . import chains
 from . import elements
 from . import evaluate
 from . import in_place
@@ -13,6 +14,7 @@ from .jaxprs import Obstacle
 from .loop import Kind
 from .loop import Loop
 from .loop import Port
+from .loop import WHOLE
 from .program import Array
 from .program import Axis
 from .program import Buffer
@@ -71,6 +73,42 @@ def _write(recorder: Recorder, buffer: Buffer, x: Any) -> None:
   )
 
 
+def _program(
+  closed: Any,
+  ports: tuple[Sequence[Port], Sequence[Port]],
+  time: Clock,
+  run: Callable[[Recorder, list[Any]], Sequence[Any]],
+) -> Program:
+  recorder = Recorder()
+  try:
+    operands, results = (
+      [_buffer(aval, port, time, home) for aval, port in zip(avals, own)]
+      for avals, own, home in zip(
+        (closed.in_avals, closed.out_avals), ports, (Home.OPERAND, Home.RESULT)
+      )
+    )
+  except elements.Refusal as refusal:
+    raise Obstacle(f"the step {refusal}") from None
+  given = [_read(recorder, *pair) for pair in zip(operands, closed.in_avals)]
+  for buffer, x in zip(results, run(recorder, given)):
+    _write(recorder, buffer, x)
+  ops = program_lib.upstream(recorder.ops, [b.array for b in results])
+  return naming.named(
+    Program(tuple(ops), tuple(operands), tuple(results), time)
+  )
+
+
+def translate_region(closed: Any, max_ops: int) -> Program:
+  """As `translate`, for a jaxpr that runs once. No operation has the clock."""
+
+  def run(recorder: Recorder, given: list[Any]) -> list[Any]:
+    # A region has no `cond`, and so nothing that depends on the platform.
+    return evaluate.Evaluator(recorder, "", max_ops).run(closed, given)
+
+  ports = [WHOLE] * len(closed.in_avals), [WHOLE] * len(closed.out_avals)
+  return chains.joined(_program(closed, ports, Clock(1, "t"), run))
+
+
 def translate(loop: Loop, platform: str, max_ops: int) -> Program:
   """Returns the program, or raises `Obstacle`.
 
@@ -80,22 +118,10 @@ def translate(loop: Loop, platform: str, max_ops: int) -> Program:
     max_ops: The most operations that the step may come to.
   """
   time = Clock(loop.length, "t", loop.reverse)
-  recorder = Recorder()
-  in_avals, out_avals = loop.step.in_avals, loop.step.out_avals
-  try:
-    operands, results = (
-      [_buffer(aval, port, time, home) for aval, port in zip(avals, ports)]
-      for avals, ports, home in (
-        (in_avals, loop.operands, Home.OPERAND),
-        (out_avals, loop.results, Home.RESULT),
-      )
-    )
-  except elements.Refusal as refusal:
-    raise Obstacle(f"the step {refusal}") from None
-  given = [_read(recorder, *pair) for pair in zip(operands, in_avals)]
-  evaluator = evaluate.Evaluator(recorder, platform, max_ops)
-  for buffer, x in zip(results, evaluator.steps(loop, time, given)):
-    _write(recorder, buffer, x)
-  ops = program_lib.upstream(recorder.ops, [b.array for b in results])
-  whole = Program(tuple(ops), tuple(operands), tuple(results), time)
-  return in_place.without_copies(naming.named(whole))
+
+  def run(recorder: Recorder, given: list[Any]) -> list[Any]:
+    evaluator = evaluate.Evaluator(recorder, platform, max_ops)
+    return evaluator.steps(loop, time, given)
+
+  ports = loop.operands, loop.results
+  return in_place.without_copies(_program(loop.step, ports, time, run))

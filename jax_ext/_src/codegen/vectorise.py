@@ -23,6 +23,7 @@ from .program import Index
 from .program import Op
 from .program import Order
 from .program import Program
+from .sections import Hoist
 from .sections import Section
 from .target import Target
 
@@ -351,8 +352,8 @@ def vectorise(
     del weights[axis]
   axes = [axis for axis, _ in weights.most_common(_CANDIDATES)]
 
-  def best(hoist: bool, candidates: list[tuple[Axis | None, bool]]) -> Vectors:
-    sections = sections_lib.assign(program, hoist=hoist)
+  def best(hoist: Hoist, candidates: list[tuple[Axis | None, bool]]) -> Vectors:
+    sections = sections_lib.assign(program, hoist)
     results = []
     for preferred, scalar_recurrence in candidates:
       trial = _Trial(program, extent, width, preferred, scalar_recurrence)
@@ -361,6 +362,10 @@ def vectorise(
     return min(results, key=lambda result: result.cost)
 
   time = program.time
-  together = best(False, [*((a, False) for a in (*axes, None)), (None, True)])
-  apart = best(True, [(time, False), (time, True), (together.preferred, False)])
+  together = best(
+    Hoist.WHAT_MUST, [*((a, False) for a in (*axes, None)), (None, True)]
+  )
+  apart = best(
+    Hoist.EVERYTHING, [(time, False), (time, True), (together.preferred, False)]
+  )
   return apart if apart.cost < 0.9 * together.cost else together

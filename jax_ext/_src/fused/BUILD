@@ -3,31 +3,11 @@ package(default_visibility = [
     "//tests:__subpackages__",
 ])
 
-_FRONT_END = [
-    "api.py",
-    "primitive.py",
-    "transforms.py",
-]
-
-# The plan of a region, and the back ends that run one.
-py_library(
-    name = "lowerings",
-    srcs = glob(
-        ["*.py"],
-        exclude = _FRONT_END,
-    ),
-    deps = [
-        "//jax_ext/_src:native",
-        "//jax_ext/_src/lax_utils",
-        "//jax_ext/_src/prims",
-    ],
-)
-
 py_library(
     name = "fused",
-    srcs = _FRONT_END,
+    srcs = glob(["*.py"]),
     deps = [
-        ":lowerings",
         "//jax_ext/_src:explain",
+        "//jax_ext/_src/codegen",
     ],
 )

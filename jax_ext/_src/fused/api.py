@@ -14,8 +14,8 @@ from ..diagnostics import FusionError
 from ..lax_utils import kernels
 from ..lax_utils.stages import pick
 from ..lax_utils.stages import place
-from . import plan
 from . import primitive
+from . import statics
 from . import transforms
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -42,11 +42,6 @@ def _spaces(out_spaces: Any, count: int) -> Sequence[Space]:
       f"function returns {count} arrays."
     )
   return spaces
-
-
-def _kind(leaf: Any) -> Any:
-  """Tells apart static values that compare equal: 1 and True, 0.0 and -0.0."""
-  return repr(leaf) if isinstance(leaf, float) else type(leaf)
 
 
 def make_region(
@@ -80,8 +75,8 @@ def make_region(
       results = core.jaxpr_as_fun(closed)(*args)
     else:
       region = transforms.Region.of(closed)
-      if strict and not primitive.unplannable(region.jaxpr):
-        for obstacle in plan.make_plan(region.jaxpr).obstacles:
+      if strict:
+        for obstacle in primitive.obstacles_of(region.jaxpr):
           _refuse(options.name, obstacle)
       results = region(options, *args)
     placed = map(_in_space, results, _spaces(out_spaces, len(results)))
@@ -89,17 +84,23 @@ def make_region(
 
   # The jit makes eager calls fast, and vanishes inside another.
   call.__name__ = options.name
-  compiled = jax.jit(call, static_argnums=(0, 1), inline=True)
+  compiled = jax.jit(call, static_argnums=(0, 1), inline=compat.INLINE)
 
   @functools.wraps(function)
   def wrapper(*args: Any, **kwargs: Any) -> Any:
     leaves, tree = jax.tree.flatten((args, kwargs))
     traced = [isinstance(leaf, _ARRAYS) for leaf in leaves]
     static = tuple(
-      (None, None) if flag else (_kind(leaf), leaf)
+      (None, None) if flag else (statics.kind(leaf), leaf)
       for leaf, flag in zip(leaves, traced)
     )
-    return compiled(tree, static, *pick(leaves, traced))
+    others = [function, *(leaf for kind, leaf in static if kind)]
+    cached = all(map(statics.is_constant, others))
+    if jax.config.jax_disable_jit or (
+      not cached and any(map(statics.is_initializing, others))
+    ):
+      return function(*args, **kwargs)
+    return (compiled if cached else call)(tree, static, *pick(leaves, traced))
 
   return wrapper
 

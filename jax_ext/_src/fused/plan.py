@@ -1,218 +1,233 @@
-"""Groups a region's work into as few kernels as it allows."""
+"""Divides a region between kernels, as few as it allows, and XLA."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
+
+from jax.extend import core
 
 from .. import compat
-from . import graph
-from . import placement
-from . import translate
-from .graph import Call
-from .graph import Node
-from .graph import Value
-from .placement import Placement
-from .stage import Root
-from .stage import Stage
+from ..codegen import jaxprs
+from ..codegen import translate
+from ..codegen.jaxprs import Obstacle
+from ..codegen.jaxprs import variables
+from ..codegen.program import Program
+from ..codegen.regions import inline
+from ..codegen.regions import on_cpu
+from ..codegen.regions import search
+from . import obstacles
+
+# The most operations in one kernel. LLVM's time grows faster than the code.
+MAX_OPERATIONS = 64_000
+# The number of regions whose plans and executables are kept.
+CACHE_SIZE = 512
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
-  """Waves of stages. The stages of a wave are independent of each other.
+class FlatRegion:
+  """A jaxpr with no calls or arrays in it. Equal ones compute alike."""
 
-  The first wave does the work. Any others finish its reductions, and are small.
+  jaxpr: Any = dataclasses.field(compare=False)
+  structure: tuple[Any, ...]
+
+
+@compat.cache_while_alive
+def flatten(closed: Any) -> tuple[FlatRegion, list[Any]]:
+  """Returns the flat region, and the arrays that are now its first operands."""
+  jaxpr, consts = jaxprs.without_calls(closed)
+  return FlatRegion(jaxpr, jaxprs.structure(jaxpr)), consts
+
+
+class Kernel(NamedTuple):
+  """Equations that run as one kernel.
+
+  Attributes:
+    jaxpr: They, with our own ops expanded.
+    consts: Its first arguments. `operands` are the others.
   """
 
-  waves: Sequence[Sequence[Stage]]
-
-  @property
-  def stages(self) -> list[Stage]:
-    return [stage for wave in self.waves for stage in wave]
-
-  def __str__(self) -> str:
-    def describe(stage: Stage) -> str:
-      sweeps = sum(phase.wide for phase in stage.phases())
-      sums = sum(output.summed for output in stage.outputs)
-      return (
-        f"{stage.size // stage.width} x {stage.width} in {sweeps} "
-        f"sweep{'s' * (sweeps != 1)}"
-        + f" with {sums} sum{'s' * (sums != 1)} over rows"
-        * bool(sums)
-      )
-
-    return ", then ".join(" and ".join(map(describe, w)) for w in self.waves)
+  jaxpr: Any
+  consts: Sequence[Any]
+  operands: Sequence[core.Var]
+  results: Sequence[core.Var]
+  program: Program
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
   """How a region runs.
 
   Attributes:
-    steps: Kernels, and the calls that XLA runs, in order.
-    roots: Where kernels leave the values that XLA needs or the region returns.
+    jaxpr: The one whose variables the steps name.
+    steps: Kernels, and the equations that XLA runs, in order.
     obstacles: Each reason why it is not one kernel.
   """
 
-  arguments: Sequence[Value]
-  results: Sequence[Value]
-  steps: Sequence[Kernel | Call]
-  roots: Mapping[Value, Root]
+  jaxpr: Any
+  steps: Sequence[Kernel | core.JaxprEqn]
   obstacles: Sequence[str]
 
+  @property
+  def kernels(self) -> list[Kernel]:
+    return [step for step in self.steps if isinstance(step, Kernel)]
 
-def _blame(call: Call, reason: str) -> str:
-  line = compat.user_line(call.site)
-  return f"{call.eqn.primitive.name} at {line} {reason}"
 
-
-def _is_free(node: Node) -> bool:
-  """Whether XLA has the node at hand, with nothing to compute."""
-  while node.op == "view":
-    (node,) = node.args
-  return not node.args and node.op != "random"
+class _TooLarge(Exception):
+  """Carries the equations to leave to XLA, by their numbers, and the reason."""
 
 
 class _Planner:
-  """Works back from the results to find every root and call that they need."""
+  """Makes a plan, given the equations that kernels cannot hold."""
 
-  def __init__(self, g: graph.Graph) -> None:
-    self.graph = g
-    self.placements: dict[Root, Placement] = {}
-    self.roots: dict[Value, Root] = {}
-    # What each root and call reads.
-    self.reads: dict[Root | Call, list[Root | Call]] = {}
-    # The calls that only prepare seeds, which are too small to matter.
-    self.preparations: set[Call] = set()
+  def __init__(self, closed: Any, refused: Mapping[int, str]) -> None:
+    self._closed, self._eqns = closed, closed.eqns
+    self._makers = {
+      var: n for n, eqn in enumerate(self._eqns) for var in eqn.outvars
+    }
+    # Seeds are tiny, and may come from any kind of key.
+    draws = (e for e in self._eqns if e.primitive.name in ("random", "randint"))
+    seeds = set(self._upstream((eqn.invars[0] for eqn in draws), set()))
+    self._seeds = seeds
+    self._reasons = {n: why for n, why in refused.items() if n not in seeds}
+    self._for_xla = set(self._reasons)
+    # How many kernels must end before each equation's results can be used.
+    self._waits: list[int] = []
+    # The reductions that end a kernel, since all rows need them.
+    self._late: set[int] = set()
+    while not self._find_waits():
+      pass
 
-  def provider(
-    self, value: Value, is_result: bool = False
-  ) -> list[Root | Call]:
-    """Decides who computes a value that has to be in memory."""
-    node, dtype = value.node, value.aval.dtype
-    if value in self.roots:
-      return [self.roots[value]]
-    if value.call is None:
-      return []
-    if node is None or value.call.refusal:
-      return [value.call]
-    passed_on = node.op == "input" and node.detail.aval.dtype == dtype
-    if passed_on or (_is_free(node) and not is_result):
-      return [value.call]
-    if node.op == f"round_{graph.TYPE_NAMES[dtype]}":
-      # Storing rounds too. A sum is first needed in its own dtype, though.
-      node = node if node.args[0].op == "reduce_sum" else node.args[0]
-    self.roots[value] = Root(node, dtype)
-    return [self.roots[value]]
+  def _makers_of(self, atoms: Iterable[Any]) -> list[int]:
+    return [self._makers[x] for x in variables(atoms) if x in self._makers]
 
-  def _reads(self, step: Root | Call) -> Iterator[Root | Call]:
-    if isinstance(step, Call):
-      for operand in step.operands:
-        yield from self.provider(operand)
-      return
-    in_use = {p.loop for p in self.placements.values()}
-    chosen = self.placements[step] = placement.place(self.graph, step, in_use)
-    yield from (Root(cut, cut.dtype) for cut in chosen.cuts)
-    for node, _ in chosen.nodes:
-      if node.op == "input":
-        yield from self.provider(node.detail)
-      elif node.op == "random":
-        self._prepare(node.detail.seeds)
-
-  def _prepare(self, value: Value) -> None:
-    pending = [value]
+  def _upstream(self, atoms: Iterable[Any], given: set[core.Var]) -> list[int]:
+    found: set[int] = set()
+    pending = variables(atoms)
     while pending:
-      call = pending.pop().call
-      if call and call not in self.preparations:
-        self.preparations.add(call)
-        pending += call.operands
+      var = pending.pop()
+      if var not in given and (n := self._makers.get(var)) is not None:
+        if n not in found:
+          found.add(n)
+          pending += variables(self._eqns[n].invars)
+    return sorted(found)
 
-  def explore(self, results: Sequence[Value]) -> None:
-    # The largest results choose their loops first, and the others follow.
-    ordered = sorted(results, key=lambda value: -math.prod(value.aval.shape))
-    pending = [step for v in ordered for step in self.provider(v, True)]
-    for step in pending:
-      if step not in self.reads:
-        self.reads[step] = list(self._reads(step))
-        pending += self.reads[step]
+  def _is_free(self, n: int) -> bool:
+    """Whether XLA has an equation's result at hand, with nothing to compute."""
+    while n not in self._for_xla and n not in self._seeds:
+      eqn = self._eqns[n]
+      if eqn.primitive.name not in obstacles.VIEWS and eqn.invars:
+        return False
+      if len(makers := self._makers_of(eqn.invars)) != 1:
+        return not makers
+      (n,) = makers
+    return True
 
-  def waves(self) -> dict[Root | Call, int]:
-    """Numbers roots by their wave, and calls by the last wave they wait for."""
-    waves: dict[Root | Call, int] = {}
-    pending = list(self.reads)
-    while pending:
-      step = pending[-1]
-      if missing := [x for x in self.reads[step] if x not in waves]:
-        pending += missing
-        continue
-      latest = max((waves[x] for x in self.reads[pending.pop()]), default=0)
-      waves[step] = latest + isinstance(step, Root)
-    return waves
+  def _find_waits(self) -> bool:
+    """Sets `_waits`, or adds to `_late` and returns False."""
+    full = obstacles.largest(self._eqns)
+    self._waits = []
+    # For each result, the reductions across rows in its kernel that it follows,
+    # and whether it follows any reduction and is still small.
+    pending: list[dict[int, str]] = []
+    reduced: list[int] = []
+    for n, eqn in enumerate(self._eqns):
+      makers = self._makers_of(eqn.invars)
+      waits = [self._waits[m] for m in makers]
+      if n in self._for_xla:
+        waits = [
+          w + (not self._is_free(m) and m not in self._late)
+          for w, m in zip(waits, makers)
+        ]
+      wait = max(waits, default=0)
+      inside = [
+        m
+        for m in makers
+        if self._waits[m] == wait and not {m, n} & (self._for_xla | self._late)
+      ]
+      across = {k: why for m in inside for k, why in pending[m].items()}
+      size = obstacles.largest([eqn])
+      if across and size >= full:
+        self._late.update(across)
+        self._reasons |= {
+          k: str(Obstacle.at(self._eqns[k], why)) for k, why in across.items()
+        }
+        return False
+      work = max((reduced[m] for m in inside), default=0)
+      if why := obstacles.across_rows(eqn, follows_reduction=work > size):
+        across[n] = why
+      pending.append(across)
+      reduced.append(max(work, size * obstacles.reduces_rows(eqn)))
+      self._waits.append(wait + (n in self._late))
+    return True
+
+  def _kernel(
+    self, results: Sequence[core.Var], given: set[core.Var]
+  ) -> Kernel:
+    numbers = self._upstream(results, given)
+    eqns = [self._eqns[n] for n in numbers]
+    made = {var for eqn in eqns for var in eqn.outvars}
+    read = variables(x for eqn in eqns for x in eqn.invars)
+    operands = [x for x in dict.fromkeys(read) if x not in made]
+    closed = compat.rebuilt(self._closed.jaxpr, operands, eqns, results)
+    jaxpr, consts = jaxprs.flattened(closed, math.inf)
+    try:
+      program = translate.translate_region(jaxpr, MAX_OPERATIONS)
+      inline.inline(program, on_cpu.is_long)
+    except Obstacle as error:
+      raise _TooLarge(numbers, str(error)) from None
+    except search.TooLarge as error:
+      raise _TooLarge(numbers, str(Obstacle.at(eqns[-1], str(error)))) from None
+    return Kernel(jaxpr, consts, operands, results, program)
+
+  def plan(self) -> Plan:
+    eqns = self._eqns
+    # What must be in memory, and the equations that XLA runs to that end.
+    by_xla = self._for_xla | self._seeds
+    wanted = dict.fromkeys(eqns[n].outvars[0] for n in self._late)
+    pending = [(x, True) for x in self._closed.jaxpr.outvars]
+    pending += [(x, False) for n in self._for_xla for x in eqns[n].invars]
+    views = set()
+    for atom, is_result in pending:
+      for n in self._makers_of([atom]):
+        grows = obstacles.largest([eqns[n]]) > min(
+          (math.prod(x.aval.shape) for x in eqns[n].invars), default=0
+        )
+        if n in by_xla or n in views:
+          continue
+        if self._is_free(n) and not (is_result and grows):
+          views.add(n)
+          pending += [(x, False) for x in eqns[n].invars]
+        else:
+          wanted[atom] = None
+
+    steps: list[Kernel | core.JaxprEqn] = [eqns[n] for n in sorted(self._seeds)]
+    given = {var for n in by_xla for var in eqns[n].outvars}
+    later = sorted((self._for_xla | views) - self._seeds)
+    for wait in range(max(self._waits, default=0) + 1):
+      steps += [eqns[n] for n in later if self._waits[n] == wait]
+      results = [
+        var
+        for var in wanted
+        if self._waits[n := self._makers[var]] - (n in self._late) == wait
+      ]
+      if results:
+        steps.append(self._kernel(results, given))
+        given.update(results)
+    reasons = (self._reasons[n] for n in sorted(self._reasons))
+    return Plan(self._closed.jaxpr, steps, list(dict.fromkeys(reasons)))
 
 
-def _stages(placements: Sequence[Placement]) -> list[Stage]:
-  """Merges the placements of one wave that can share a loop."""
-  groups: list[list[Placement]] = []
-  for p in placements:
-    for group in groups:
-      sums = {other.summed for other in [p, *group] if other.summed}
-      if group[0].loop == p.loop and len(sums) <= 1:
-        group.append(p)
-        break
-    else:
-      groups.append([p])
-  return list(map(placement.make_stage, groups))
-
-
-def _late_reduction(cut: Node) -> str:
-  assert cut.call
-  if cut.detail[0] < len(cut.shape):
-    return _blame(
-      cut.call,
-      "sums over leading axes, and the sum is then used at full size; return "
-      "it, and pass it to a second region",
-    )
-  width = cut.args[0].shape[len(cut.shape) :]
-  return _blame(
-    cut.call,
-    f"reduces rows of shape {width}, and the result is then used at full size "
-    "along other axes; return it, and pass it to a second region",
-  )
-
-
-@compat.cache
-def make_plan(jaxpr: Any) -> Plan:
-  """Returns the plan of a closed jaxpr whose arrays all have elements."""
-  translator = translate.Translator()
-  arguments = [translator.source(aval) for aval in jaxpr.in_avals]
-  results = translator.inline(jaxpr, arguments)
-  planner = _Planner(translator.graph)
-  planner.explore(results)
-  waves = planner.waves()
-
-  calls = sorted(
-    (step for step in waves if isinstance(step, Call)), key=lambda c: c.serial
-  )
-  obstacles = [_blame(call, call.refusal) for call in calls if call.refusal]
-  steps: list[Kernel | Call] = [
-    *sorted(planner.preparations, key=lambda call: call.serial)
-  ]
-  # The waves of the latest kernel, while more may join it.
-  current: list[list[Stage]] = []
-  for number in range(max(waves.values(), default=0) + 1):
-    chosen = [p for r, p in planner.placements.items() if waves[r] == number]
-    if wave := _stages(chosen):
-      limit = max(stage.size for stage in current[0]) if current else 0
-      if all(stage.size < limit for stage in wave):
-        current.append(wave)
-      else:
-        large = [p for p in chosen if math.prod(p.loop.sizes) >= limit]
-        obstacles += [_late_reduction(cut) for p in large for cut in p.cuts]
-        current = [wave]
-        steps.append(Kernel(current))
-    if ready := [call for call in calls if waves[call] == number]:
-      steps += ready
-      current = []
-  return Plan(
-    arguments, results, steps, planner.roots, list(dict.fromkeys(obstacles))
-  )
+@functools.partial(compat.cache, size=CACHE_SIZE)
+def make_plan(region: FlatRegion) -> Plan:
+  """Returns the plan of a region whose operands and results have elements."""
+  refused = {
+    n: str(Obstacle.at(eqn, why))
+    for n, eqn in enumerate(region.jaxpr.eqns)
+    if (why := obstacles.refusal(eqn))
+  }
+  while True:
+    try:
+      return _Planner(region.jaxpr, refused).plan()
+    except _TooLarge as error:
+      refused |= dict.fromkeys(*error.args)

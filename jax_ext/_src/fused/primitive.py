@@ -1,6 +1,6 @@
 """The primitive of a region: its types, its back ends and its report."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 import dataclasses
 import functools
 from typing import Any
@@ -12,14 +12,33 @@ from jax.interpreters import mlir
 from .. import compat
 from .. import diagnostics
 from .. import explain
+from ..codegen import jaxprs
+from ..codegen import machine
+from ..codegen import pipeline
+from ..codegen.gpu import call as gpu_call
+from ..codegen.gpu import pipeline as gpu_pipeline
 from ..lax_utils import kernels
-from . import cpu
-from . import gpu
 from . import launch
 from . import plan as plan_lib
-from . import translate
+from . import reference
+from . import report
 
-KERNELS = (cpu.KERNEL, gpu.KERNEL)
+KERNELS = (
+  kernels.Kernel(
+    "cpu",
+    "cpu",
+    functools.partial(pipeline.run, pipeline.generate_region),
+    declines=machine.unavailable,
+  ),
+  kernels.Kernel(
+    "gpu",
+    "cuda",
+    functools.partial(gpu_pipeline.run, gpu_pipeline.generate_region),
+    declines=machine.llvm_unavailable,
+    declines_device=gpu_call.declines_device,
+    automatic=False,
+  ),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,27 +63,52 @@ class Options:
 
 fused_p = core.Primitive("fused")
 fused_p.multiple_results = True
-fused_p.def_impl(functools.partial(compat.apply_primitive, fused_p))
 fused_p.def_abstract_eval(lambda *_, jaxpr, options: jaxpr.out_avals)
 
 
-def _avals(jaxpr: core.Jaxpr) -> Iterator[Any]:
-  yield from (var.aval for var in jaxpr.invars)
-  for eqn in jaxpr.eqns:
-    yield from (var.aval for var in eqn.outvars)
-    if eqn.primitive.name in translate.CALLS:
-      for inner in core.jaxprs_in_params(eqn.params):
-        yield from _avals(inner)
+@functools.partial(compat.cache, size=plan_lib.CACHE_SIZE)
+def _executable(
+  region: plan_lib.FlatRegion, options: Options
+) -> Callable[..., Any]:
+  def fused(*operands: Any) -> list[Any]:
+    return fused_p.bind(*operands, jaxpr=region.jaxpr, options=options)
+
+  return jax.jit(fused)
+
+
+@fused_p.def_impl
+def _run_eagerly(*operands: Any, jaxpr: Any, options: Options) -> list[Any]:
+  # A function that is traced at every call must not compile at every call.
+  region, consts = plan_lib.flatten(jaxpr)
+  with jax.disable_jit(False):
+    return _executable(region, options)(*consts, *operands)
+
+
+def _has_empty(avals: Iterable[Any]) -> bool:
+  return any(0 in getattr(aval, "shape", ()) for aval in avals)
 
 
 def unplannable(jaxpr: core.ClosedJaxpr) -> str | None:
   """Returns why a region has no plan, not even a split one, or None."""
-  sizes = {
-    n for aval in _avals(jaxpr.jaxpr) for n in getattr(aval, "shape", ())
-  }
-  if not all(map(compat.is_constant_dim, sizes)):
+  flat = plan_lib.flatten(jaxpr)[0].jaxpr
+  if jaxprs.is_symbolic(flat):
     return "a dimension is symbolic"
-  return "an array is empty" if 0 in sizes else None
+  if _has_empty([*flat.in_avals, *flat.out_avals]):
+    return "an array is empty"
+  return None
+
+
+def obstacles_of(jaxpr: core.ClosedJaxpr) -> Sequence[str]:
+  """Returns what a strict region is refused for. Empty arrays excuse it."""
+  eqns = plan_lib.flatten(jaxpr)[0].jaxpr.eqns
+  made = jaxprs.types(var for eqn in eqns for var in eqn.outvars)
+  if unplannable(jaxpr) or _has_empty(made):
+    return ()
+  return plan_of(jaxpr).obstacles
+
+
+def plan_of(jaxpr: core.ClosedJaxpr) -> plan_lib.Plan:
+  return plan_lib.make_plan(plan_lib.flatten(jaxpr)[0])
 
 
 def _choose(
@@ -72,7 +116,7 @@ def _choose(
 ) -> kernels.Choice:
   def declines(kernel: kernels.Kernel) -> str | None:
     assert kernel.declines
-    return unplannable(jaxpr) or kernel.declines(plan_lib.make_plan(jaxpr))
+    return unplannable(jaxpr) or kernel.declines()
 
   # Writing a region is the opt-in to a back end that no hardware has tested.
   opted_in = options.op == "fused"
@@ -93,10 +137,14 @@ def _lower(
 ) -> Any:
   target = kernels.Target.of(ctx)
   choice = _choose(jaxpr, options, target)
-  function: Callable[..., Sequence[jax.Array]] = core.jaxpr_as_fun(jaxpr)
+  function: Callable[..., Sequence[jax.Array]] = functools.partial(
+    reference.run, jaxpr
+  )
   if choice.kernel:
-    plan = plan_lib.make_plan(jaxpr)
-    function = functools.partial(launch.run, ctx, choice.kernel.forward, plan)
+    donations = compat.donations(args)
+    function = functools.partial(
+      launch.run, ctx, choice.kernel.forward, jaxpr, donations
+    )
   elif (
     (options.op, options.implementation) == ("fused", None)
     and target.platforms != ("cpu",)  # There, loading the library has warned.
@@ -114,21 +162,19 @@ def _lower(
 def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
   jaxpr, options = eqn.params["jaxpr"], eqn.params["options"]
   choice = _choose(jaxpr, options, target)
-  details = []
+  details: list[str] = []
   if choice.kernel:
-    plan = plan_lib.make_plan(jaxpr)
-    found = [step for step in plan.steps if isinstance(step, plan_lib.Kernel)]
-    details.append(
-      f"{options.name}: {len(found)} kernel{'s' * (len(found) != 1)}"
-    )
-    details += [f"kernel {i}: {kernel}" for i, kernel in enumerate(found, 1)]
-    details += [f"split, because {obstacle}" for obstacle in plan.obstacles]
+    details += report.lines(options.name, plan_of(jaxpr), choice.kernel.name)
   return explain.OpReport(
     options.op, choice.implementation, choice.declined, tuple(details)
   )
 
 
-mlir.register_lowering(fused_p, _lower)
+# Each call is lowered by itself, since its operands may be donated.
+mlir.register_lowering(fused_p, _lower, cacheable=False)
+compat.check_through(
+  fused_p, lambda *args, jaxpr, options: core.jaxpr_as_fun(jaxpr)(*args)
+)
 compat.require_devices_during_lowering(fused_p)
 compat.keep_high_level_inside(fused_p)
 explain.DESCRIBERS[fused_p] = _describe

@@ -51,7 +51,7 @@ def scan(
     reverse: Whether to run from the last slice to the first.
     unroll: As in `lax.scan`. It only matters where XLA runs the loop.
     strict: If false, XLA runs a loop that cannot be compiled.
-    implementation: "cpu", "xla", or None for the fastest.
+    implementation: "cpu", "gpu", "xla", or None for the fastest.
 
   Returns:
     The last carry, and the outputs stacked along a new first axis.
@@ -86,7 +86,7 @@ def fuse_loops(
       they are, and every call traces it.
     strict: If true, a loop that cannot be compiled raises `FusionError`.
       Otherwise XLA runs it, and `jax_ext.explain` says why.
-    implementation: "cpu", "xla", or None for the fastest.
+    implementation: "cpu", "gpu", "xla", or None for the fastest.
   """
   request = _request("fuse_loops", strict, implementation)
   if not callable(fn):

@@ -152,7 +152,7 @@ def _linearize(
     [False] * len(known) + [True] * sum(joint.operands),
     [False] * count + [True] * sum(joint.results),
   )
-  if not options.is_block and (length := blocking.block_length(now)):
+  if length := blocking.block_length(now, options):
     return _linearize_in_blocks(loop, options, length, joint, primals)
   out = primitive.bind(now, options, known)
   zeros = _zeros(list(map(jax.typeof, out[:count])))

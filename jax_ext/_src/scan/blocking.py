@@ -48,8 +48,10 @@ def _work(eqn: core.JaxprEqn) -> float:
   return size * (0 if name in _FREE else 1 if name in _CHEAP else 10)
 
 
-def block_length(now: Loop) -> int | None:
+def block_length(now: Loop, options: Options) -> int | None:
   """Returns how many steps should share what `now` saves at each, or None."""
+  if options.is_block or options.implementation == "gpu":
+    return None
   if jaxprs.is_symbolic(now.step) or not compat.is_constant_dim(now.length):
     return None
   avals = [x for x, port in zip(now.step.out_avals, now.results) if port.saved]

@@ -9,6 +9,10 @@ from ..codegen import jaxprs
 from ..codegen import lanes
 from ..codegen import pipeline
 from ..codegen import products
+from ..codegen.gpu import grid as grid_lib
+from ..codegen.gpu import pipeline as gpu_pipeline
+from ..codegen.gpu import steps
+from ..codegen.gpu import threads
 from ..codegen.loop import Kind
 from ..codegen.loop import Loop
 from ..codegen.loop import scan_p
@@ -26,6 +30,12 @@ _MAX_ASSEMBLED_BYTES = 2 << 20
 # With this many cores, threads gain more on a large step than fusion does.
 _MANY_CORES = 8
 _LARGE_STEP = 2_000_000
+# Estimates: on a GPU, a launch takes as long as this many of one thread's
+# instructions, and each step of XLA's loop has this many besides reductions.
+_LAUNCH_COST = 1000
+_LOOP_LAUNCHES = 4
+# With this many, a GPU has work to do while a thread waits.
+_BUSY_WARPS = 2048
 
 
 def _work(jaxpr: Any) -> tuple[float, float]:
@@ -81,7 +91,7 @@ def slower(loop: Loop) -> str | None:
     return "a kernel would run every branch of a large cond, and XLA runs one"
   if _reads_large_weights_once(flat.loop):
     return "its large weights are hardly reused, so XLA's products are as fast"
-  program = programs.program(flat)
+  program = programs.program(flat, "cpu")
   if lanes.find(program) or not program.states():
     return None
   copies = [op for op in program.ops if op.name == "copy" and not op.advances]
@@ -100,4 +110,29 @@ def slower(loop: Loop) -> str | None:
     and not multiplies
   ):
     return "a step is large and has no lanes, so XLA's threads are faster"
+  return None
+
+
+def on_gpu(loop: Loop, *, or_slower: bool) -> str | None:
+  """Returns why threads cannot or should not take a loop's lanes."""
+  if not loop.length:
+    return None
+  program = programs.program(programs.flatten(loop)[0], "cuda")
+  if not program.ops:
+    return None
+  if any(op.name == "product" for op in products.with_products(program).ops):
+    return "its step has large products, which one thread is too slow for"
+  try:
+    gpu_pipeline.generate(program)
+  except threads.Unsuited as why:
+    return str(why)
+  grid = next(grid_lib.grids(program))
+  cost = steps.instructions(nest := steps.nest_of(grid), nest.body)
+  launches = 1 + sum(bool(op.reduced) for op in program.ops)
+  idle = grid.warps < _BUSY_WARPS and program.states()
+  if or_slower and idle and cost > _LAUNCH_COST * (_LOOP_LAUNCHES + launches):
+    return (
+      f"a lane's step takes about {cost:.0f} instructions on one thread, and "
+      "XLA spreads those over many"
+    )
   return None

@@ -11,6 +11,9 @@ from .. import compat
 from .. import diagnostics
 from ..codegen import devices
 from ..codegen import machine
+from ..codegen import pipeline
+from ..codegen.gpu import call as gpu_call
+from ..codegen.gpu import pipeline as gpu_pipeline
 from ..codegen.loop import Kind
 from ..codegen.loop import Loop
 from ..codegen.loop import loop_of
@@ -19,8 +22,13 @@ from ..codegen.loop import params_of
 from ..codegen.loop import scan_p
 from ..lax_utils import kernels
 from ..lax_utils import partitioning
+from . import declines
+from . import hoisting
 from . import programs
 from . import reference
+
+# There a step's products are in cache, and those of all steps would not be.
+_NO_HOISTING = ("cpu",)
 
 
 def bind(loop: Loop, options: Options, operands: Sequence[Any]) -> list[Any]:
@@ -58,31 +66,77 @@ def _run_eagerly(*operands: Any, **params: Any) -> list[Any]:
     return _executable(flat, options)(*consts, *operands)
 
 
-def _run_on_cpu(
-  ctx: mlir.LoweringRuleContext, loop: Loop, *operands: jax.Array
+def _run(
+  platform: str,
+  runner: devices.Runner,
+  ctx: mlir.LoweringRuleContext,
+  loop: Loop,
+  *operands: jax.Array,
 ) -> list[jax.Array]:
   flat, consts = programs.flatten(loop)
   args = (*map(jax.numpy.asarray, consts), *operands)
-  return devices.run(ctx, programs.program(flat), *args)
+  program = programs.program(flat, platform)
+  return devices.run(ctx, runner, program, ctx.avals_out, *args)
 
 
-def _cpu_declines(loop: Loop) -> str | None:
+def _cpu_declines(loop: Loop, options: Options) -> str | None:
+  del (
+    options
+  )  # Loops that XLA runs faster were left to it when they were traced.
   return machine.unavailable() or programs.obstacle(loop)
 
 
-KERNELS = (kernels.Kernel("cpu", "cpu", _run_on_cpu, declines=_cpu_declines),)
+def _gpu_declines(loop: Loop, options: Options) -> str | None:
+  return (
+    machine.llvm_unavailable()
+    or programs.obstacle(loop, platform="cuda")
+    or declines.on_gpu(loop, or_slower=options.implementation is None)
+  )
+
+
+KERNELS = (
+  kernels.Kernel(
+    "cpu",
+    "cpu",
+    functools.partial(
+      _run, "cpu", functools.partial(pipeline.run, pipeline.generate)
+    ),
+    declines=_cpu_declines,
+  ),
+  kernels.Kernel(
+    "gpu",
+    "cuda",
+    functools.partial(
+      _run, "cuda", functools.partial(gpu_pipeline.run, gpu_pipeline.generate)
+    ),
+    declines=_gpu_declines,
+    declines_device=gpu_call.declines_device,
+  ),
+)
 
 
 def choose(
   loop: Loop, options: Options, target: kernels.Target
 ) -> kernels.Choice:
-  def declines(kernel: kernels.Kernel) -> str | None:
+  def objection(kernel: kernels.Kernel) -> str | None:
     assert kernel.declines
-    return kernel.declines(loop)
+    return kernel.declines(loop, options)
 
   return kernels.choose(
-    "scan", KERNELS, options.implementation, target, declines
+    "scan", KERNELS, options.implementation, target, objection
   )
+
+
+def hoists(loop: Loop, target: kernels.Target) -> bool:
+  """Whether large products leave a loop that XLA runs."""
+  if target.for_export or any(x in _NO_HOISTING for x in target.platforms):
+    return False
+  return bool(loop.length) and not programs.obstacle(loop)
+
+
+def _hoisted(loop: Loop, unroll: int, *operands: Any) -> list[Any]:
+  flat, consts = programs.without_calls(loop)
+  return hoisting.run(flat, unroll, *consts, *operands)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
@@ -90,12 +144,14 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
   target = kernels.Target.of(ctx)
   kernel = choose(loop, options, target).kernel
   function: Callable[..., Any] = functools.partial(
-    reference.run, loop, options.unroll
+    _hoisted if not kernel and hoists(loop, target) else reference.run,
+    loop,
+    options.unroll,
   )
   if kernel and loop.length:
     function = functools.partial(kernel.forward, ctx, loop)
     function = partitioning.without_explicit_axes(function, ctx.avals_out)
-  elif target.platforms != ("cpu",) and not target.for_export:
+  elif target.platforms not in (("cpu",), ("cuda",)) and not target.for_export:
     platforms = " and ".join(target.platforms)
     diagnostics.warn_once(
       f"scan: XLA runs loops on {platforms}, for lack of a back end."

@@ -45,13 +45,22 @@ def flatten(
   return FlatLoop(flat, (jaxprs.structure(step), *ports)), consts
 
 
+def without_calls(loop: Loop) -> tuple[Loop, list[Any]]:
+  """As `flatten`, but for XLA, which has its own way with each primitive."""
+  step, consts = jaxprs.without_calls(loop.step)
+  operands = (WHOLE,) * len(consts) + loop.operands
+  return loop.replace(step=step, operands=operands), consts
+
+
 @functools.partial(compat.cache, size=CACHE_SIZE)
-def program(flat: FlatLoop) -> Program:
+def program(flat: FlatLoop, platform: str) -> Program:
   """Returns the loop's program, or raises `Obstacle`."""
-  return translate.translate(flat.loop, "cpu", _MAX_OPERATIONS)
+  return translate.translate(flat.loop, platform, _MAX_OPERATIONS)
 
 
-def obstacle(loop: Loop, limit: float = MAX_DERIVED_EQUATIONS) -> str | None:
+def obstacle(
+  loop: Loop, limit: float = MAX_DERIVED_EQUATIONS, platform: str = "cpu"
+) -> str | None:
   """Returns why a loop cannot be compiled, or None."""
   try:
     flat, _ = flatten(
@@ -61,7 +70,7 @@ def obstacle(loop: Loop, limit: float = MAX_DERIVED_EQUATIONS) -> str | None:
       loop.length
     ):
       return SYMBOLIC
-    program(flat)
+    program(flat, platform)
   except Obstacle as error:
     return str(error)
   return None

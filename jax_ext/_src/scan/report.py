@@ -10,11 +10,14 @@ from ..codegen import jaxprs
 from ..codegen import machine
 from ..codegen import pipeline
 from ..codegen import vectorise
+from ..codegen.gpu import grid as grid_lib
 from ..codegen.loop import Loop
 from ..codegen.loop import loop_of
 from ..codegen.loop import scan_p
 from ..codegen.sections import Section
+from ..explain import counted
 from ..lax_utils import kernels
+from . import hoisting
 from . import primitive
 from . import programs
 
@@ -37,18 +40,29 @@ def _observe(eqn: core.JaxprEqn) -> explain.OpReport | None:
   for name in compat.scopes(eqn) if eqn.primitive.name == "scan" else ():
     if isinstance(name, _LeftToXla):
       line = f"{name.step}: {eqn.params['length']} steps"
-      return explain.OpReport(
-        "scan", kernels.XLA, {"cpu": name.reason}, (line,)
-      )
+      declined = {kernel.name: name.reason for kernel in primitive.KERNELS}
+      return explain.OpReport("scan", kernels.XLA, declined, (line,))
   return None
 
 
-def _counted(count: int, noun: str) -> str:
-  return f"{count} {noun}{'s' * (count != 1)}"
+def _on_gpu(loop: Loop) -> Iterator[str]:
+  program = programs.program(programs.flatten(loop)[0], "cuda")
+  if program.ops:
+    grid, *later = grid_lib.grids(program)
+    lanes = " x ".join(str(axis.size) for axis in reversed(list(grid.tiles)))
+    line = f"lanes: {lanes or 'none'}, in {counted(grid.warps, 'warp')}"
+    yield line + "; sums across them end in a later kernel" * bool(later)
 
 
-def _kernel(loop: Loop) -> Iterator[str]:
-  program = programs.program(programs.flatten(loop)[0])
+def _hoisted(loop: Loop) -> Iterator[str]:
+  flat, _ = programs.without_calls(loop)
+  before, after = hoisting.parts(flat).products(flat)
+  if before or after:
+    yield f"large products hoisted: {before} before the loop, {after} after it"
+
+
+def _on_cpu(loop: Loop) -> Iterator[str]:
+  program = programs.program(programs.flatten(loop)[0], "cpu")
   if not program.ops:
     return
   target = machine.current_target()
@@ -56,7 +70,7 @@ def _kernel(loop: Loop) -> Iterator[str]:
   if all(program.time not in op.axes for op in stage.program.ops) and later:
     stage, *later = later  # The first only packs the weights.
   lanes = " x ".join(str(axis.size) for axis in stage.lanes) or "none"
-  line = f"lanes: {lanes}, in {_counted(stage.tasks, 'task')}"
+  line = f"lanes: {lanes}, in {counted(stage.tasks, 'task')}"
   yield line + "; sums across them end in a later stage" * bool(later)
   vectors = vectorise.vectorise(stage.program, stage.blocks, target)
   work = [
@@ -70,7 +84,7 @@ def _kernel(loop: Loop) -> Iterator[str]:
     Section.AFTER: "after each chunk of steps",
   }
   if hoisted := [
-    f"{_counted(work.count(section), 'operation')} {place}"
+    f"{counted(work.count(section), 'operation')} {place}"
     for section, place in places.items()
     if section in work
   ]:
@@ -94,7 +108,9 @@ def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
   choice = primitive.choose(loop, options, target)
   details = [f"{options.name}: {_length(loop)}"]
   if choice.kernel and loop.length:
-    details += _kernel(loop)
+    details += (_on_gpu if choice.kernel.name == "gpu" else _on_cpu)(loop)
+  elif primitive.hoists(loop, target):
+    details += _hoisted(loop)
   if saved := [
     x for x, port in zip(jaxprs.types(eqn.outvars), loop.results) if port.saved
   ]:

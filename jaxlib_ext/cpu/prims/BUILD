@@ -6,10 +6,7 @@ package(default_visibility = ["//tests:__subpackages__"])
 jax_ext_cc_library(
     name = "philox",
     textual_hdrs = ["philox-inl.h"],
-    visibility = [
-        "//jaxlib_ext/cpu/fused:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//tests:__subpackages__"],
     deps = [HIGHWAY],
 )
 

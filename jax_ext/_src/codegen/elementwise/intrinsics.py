@@ -58,6 +58,9 @@ def high_product(a: Value, b: Value) -> Value:
 def to_half(x: Value) -> Value:
   """Returns the bits of the nearest float16 to a float32. Needs `has_fma`."""
   x = as_vector(x)
+  if x.width == 1:
+    # LLVM would merge this with a conversion from float64, into a library call.
+    x = x.builder.intrinsic("arithmetic.fence", x)
   half, bits = (llvm_ir.vector_type(t, x.width) for t in ("half", "i16"))
   name = x.builder.compute(f"fptrunc {x} to {half}")
   return x.builder.vector(_U16, x.width, f"bitcast {half} {name} to {bits}")

@@ -28,6 +28,7 @@ from . import integers
 from . import intrinsics
 from . import logarithm
 from . import narrow_floats
+from . import philox
 from . import power
 from . import rounding
 from . import threefry
@@ -88,8 +89,10 @@ RECIPES: dict[str, llvm_ir.Recipe] = {
   "nextafter": rounding.nextafter,
   "not": arithmetic.invert,
   "one_minus_square": arithmetic.one_minus_square,
+  "philox": philox.word,
   "polygamma": gamma.polygamma,
   "population_count": integers.population_count,
+  "position": philox.position,
   "pow": power.power,
   "reduce_precision": rounding.reduce_precision,
   "regularized_incomplete_beta": incomplete.incomplete_beta,
@@ -117,6 +120,8 @@ _TYPICAL: dict[str, tuple[np.dtype | None, Any]] = {
   "encode": (expression.F32, np.dtype(np.float16)),
   "integer_pow": (None, 3),
   "narrow": (expression.F32, np.dtype(np.float16)),
+  "philox": (expression.U64, (0,)),
+  "position": (expression.U64, 3),
   "reduce_precision": (None, (5, 10)),
   "round": (None, 0),
   "threefry": (expression.U32, threefry.MIXED),

@@ -19,9 +19,11 @@ def _reference(*args: Any, stage: stages.Stage, levels: Any) -> Any:
   return levels_lib.vectorised(levels, stage.reference)(*args)
 
 
-def _is_our_fma(stage: stages.Stage) -> bool:
+def has_rule(stage: stages.Stage) -> bool:
+  """Whether it is one of our ops whose references are hundreds of equations."""
   module = getattr(stage.call.op.reference, "__module__", None) or ""
-  return stage.name == "fma" and module.endswith("._src.prims.fma")
+  ours = module.rpartition(".")[0].endswith("._src.prims")
+  return ours and stage.name in ("fma", "random", "randint")
 
 
 def _function(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
@@ -34,8 +36,7 @@ def _function(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
   if not all(map(compat.is_constant_dim, sizes)):
     return None
   if isinstance(stage, stages.Stage):
-    # That one has a rule: its reference takes hundreds of instructions.
-    return None if _is_our_fma(stage) else _reference
+    return None if has_rule(stage) else _reference
   if name == "sort":
     return sort.by_rank if sort.is_small(eqn) else None
   # Without rows every result is empty, and needs no rule.

@@ -1,0 +1,169 @@
+"""Gives each lane of a loop a thread, and makes stages of what follows."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+import dataclasses
+import itertools
+import math
+
+from .. import divide
+from .. import lanes as lanes_lib
+from ..program import Array
+from ..program import Axis
+from ..program import copy
+from ..program import Home
+from ..program import Op
+from ..program import Order
+from ..program import Program
+from ..program import Reduction
+from .threads import next_power_of_two
+from .threads import WARP
+
+# Past this many, more threads do not hide any more latency.
+_BUSY_THREADS = 1 << 16
+# A thread adds up this many warps' parts by itself.
+_MAX_SERIAL_PARTS = 64
+_MAX_LANES = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+  """A stage in which a thread stands at one position along some lanes.
+
+  Attributes:
+    tiles: How many positions along each one warp covers, innermost first. They
+      are powers of 2, so each lane has its own bits of the thread's index.
+    sums: The copies that take a reduction across a warp, and that reduction.
+  """
+
+  stage: divide.Stage
+  tiles: Mapping[Axis, int]
+  sums: Mapping[Op, Op]
+
+  @property
+  def warps(self) -> int:
+    return self.stage.tasks
+
+  def __str__(self) -> str:
+    return f"{self.warps} warps over tiles {self.tiles}\n{self.stage.program}"
+
+
+def _tiles(lanes: Sequence[Axis]) -> dict[Axis, int]:
+  tiles, left = {}, WARP
+  for axis in reversed(lanes):
+    tiles[axis] = min(next_power_of_two(axis.size), left)
+    left //= tiles[axis]
+  return tiles
+
+
+def _count(axis: Axis, tiles: Mapping[Axis, int]) -> int:
+  return -(-axis.size // tiles[axis])
+
+
+def _cut(program: Program, tiles: Mapping[Axis, int]) -> lanes_lib.Cut:
+  """Splits a program after the reductions that one warp cannot finish."""
+  scattered = {
+    x for op in program.ops if op.name == "scatter" for x in op.reduced
+  }
+  return lanes_lib.cut(
+    program, [x for x in tiles if _count(x, tiles) > 1 or x in scattered]
+  )
+
+
+def _partial_bytes(program: Program, lanes: Sequence[Axis]) -> int:
+  tiles = _tiles(lanes)
+  return sum(
+    op.result.array.nbytes
+    * math.prod(_count(axis, tiles) for axis in op.reduced if axis in tiles)
+    for op in _cut(program, tiles).passed
+  )
+
+
+def _threaded(
+  program: Program, lanes: Sequence[Axis], whole: Collection[Axis]
+) -> Sequence[Axis]:
+  """Returns the lanes that get threads, outermost first."""
+  # Every thread repeats the work that lacks its lane.
+  total = divide.work(program.ops)
+  shares = {
+    axis: divide.work(op for op in program.ops if axis in op.axes)
+    for axis in lanes
+    if axis not in whole and axis.size > 1
+  }
+  largest = sorted(shares, key=lambda axis: -shares[axis])[:_MAX_LANES]
+  useful = [x for x in lanes if x in largest and shares[x] > 0.3 * total]
+
+  def merit(chosen: Sequence[Axis]) -> tuple[float, int]:
+    own = sum(
+      divide.work([op]) / math.prod(x.size for x in op.axes if x in chosen)
+      for op in program.ops
+    )
+    waves = max(1, math.prod(x.size for x in chosen) / _BUSY_THREADS)
+    return round(math.log2(own * waves), 1), -len(chosen)
+
+  options = (
+    chosen
+    for count in range(len(useful) + 1)
+    for chosen in itertools.combinations(useful, count)
+  )
+  allowed = divide.partial_bytes_allowed(program)
+  return next(
+    chosen
+    for chosen in sorted(options, key=merit)
+    if not chosen or _partial_bytes(program, chosen) <= allowed
+  )
+
+
+def grids(program: Program, whole: Collection[Axis] = ()) -> Iterator[Grid]:
+  """Yields the stages, in order. They give no threads to `whole`."""
+  lanes = lanes_lib.find(program)
+  steps = [] if program.states() else [program.time]
+  tiles = _tiles(_threaded(program, [*steps, *lanes], whole))
+  numbers = {x: Axis(_count(x, tiles), f"{x}_warp") for x in tiles}
+  early, passed, rest = _cut(program, tiles)
+  first, sums, combining = [], {}, []
+  for op in early:
+    result = op.result.array
+    if op.name == "reduce" and not tiles.keys().isdisjoint(op.reduced):
+      # A thread has only its own terms, which need no tree.
+      own = dataclasses.replace(result, name=f"{result}_own")
+      detail = op.detail._replace(order=Order.ANY)
+      first.append(op.replace(result=own.whole(), detail=detail))
+      first.append(copy(result, own))
+      sums[first[-1]] = op
+    else:
+      first.append(op)
+  for op in passed:
+    result = op.result.array
+    parts = [
+      numbers[x] for x in op.reduced if x in tiles and numbers[x].size > 1
+    ]
+    shared = Array(
+      result.dtype, (*parts, *result.axes), Home.SHARED, f"{result}_parts"
+    )
+    first.append(copy(shared, result, result.axes))
+    if op.name == "scatter":
+      sums[first[-1]] = op
+    detail = Reduction(op.detail.combine, Order.ANY)
+    combining.append(
+      Op(
+        "reduce",
+        (*result.axes, *parts),
+        result.whole(),
+        (shared.whole(),),
+        detail,
+      )
+      if parts
+      else copy(result, shared)
+    )
+  # Those that a thread stands still on come first, as a task's blocks do.
+  order = sorted(lanes, key=lambda axis: axis not in tiles)
+  stage = divide.Stage(
+    program.replace(ops=tuple(first)),
+    tuple(order),
+    dict.fromkeys(tiles, 1),
+    numbers,
+  )
+  yield Grid(stage, tiles, sums)
+  if rest:
+    few = [x for x in numbers.values() if x.size <= _MAX_SERIAL_PARTS]
+    yield from grids(program.replace(ops=(*combining, *rest)), (*whole, *few))

@@ -1,0 +1,164 @@
+"""What a GPU thread's code can ask of its block, and the kernel around it.
+
+The code calls five functions that it does not define. `call.py` defines them
+for a GPU, and the tests define them for the host.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import expression
+from .. import llvm_ir
+from ..elementwise.recipes import RECIPES
+from ..expression import BOOL
+from ..expression import U32
+from ..expression import U64
+from ..llvm_ir import Function
+from ..llvm_ir import Vector
+from ..memory import Pointer
+from ..program import Array
+from ..program import Home
+from ..target import GPU
+from . import denormals
+
+WARP = 32
+MAX_BLOCKS = 2**31 - 1
+# XLA aligns every buffer to this many bytes at least.
+ALIGNMENT = 16
+# A block shares a 64-bit word for each of its warps.
+SHARED_BYTES = 8 * WARP
+
+
+class Unsuited(Exception):
+  """Says why a program does not run on a GPU."""
+
+
+class Launch(NamedTuple):
+  """One kernel.
+
+  Attributes:
+    text: LLVM IR with the function `void @thread`, which takes a pointer to
+      each operand and then to each result.
+    threads: The number in a block.
+    aliases: For an operand, the result that is the same memory.
+  """
+
+  text: str
+  blocks: int
+  threads: int
+  operands: Sequence[Array]
+  results: Sequence[Array]
+  aliases: Mapping[int, int]
+
+
+class Kernel:
+  """A launch that is being written.
+
+  Attributes:
+    function: What each thread runs.
+    bases: Its name for each array in global memory.
+  """
+
+  def __init__(
+    self,
+    read: Iterable[Array],
+    written: Iterable[Array],
+    overwritten: Mapping[Array, Array],
+  ) -> None:
+    self._results = [
+      x for x in dict.fromkeys(written) if x.home is not Home.TASK
+    ]
+    self._operands = [
+      x
+      for x in dict.fromkeys(read)
+      if x.home is not Home.TASK and x not in self._results
+    ]
+    self._aliases = {
+      self._operands.index(overwritten[result]): n
+      for n, result in enumerate(self._results)
+      if result in overwritten
+    }
+    arrays = [*self._operands, *self._results]
+    overlap = {
+      *self._aliases,
+      *(len(self._operands) + n for n in self._aliases.values()),
+    }
+    self.bases = {array: f"%array{n}" for n, array in enumerate(arrays)}
+    parameters = ", ".join(
+      f"ptr{' noalias' * (n not in overlap)} align {ALIGNMENT} {name}"
+      for n, name in enumerate(self.bases.values())
+    )
+    module = llvm_ir.Module(GPU, denormals.flushing(RECIPES))
+    header = f"internal void @thread({parameters})"
+    self.function = module.function(header, "alwaysinline convergent")
+
+  def launch(self, blocks: int, threads: int) -> Launch:
+    if blocks > MAX_BLOCKS:
+      raise Unsuited(f"it needs {blocks} blocks, and a GPU takes {MAX_BLOCKS}")
+    self.function.emit("ret void")
+    text = str(self.function.module)
+    return Launch(
+      text, blocks, threads, self._operands, self._results, self._aliases
+    )
+
+
+def thread_index(f: Function) -> Any:
+  return f.vector(U32, 1, "call i32 @thread_index()")
+
+
+def block_index(f: Function) -> Any:
+  return f.vector(U32, 1, "call i32 @block_index()")
+
+
+def barrier(f: Function) -> None:
+  f.emit("call void @barrier()")
+
+
+def shared_memory(f: Function, dtype: np.dtype) -> Pointer:
+  return Pointer(f, dtype, f.compute("call ptr @shared_memory()"))
+
+
+def _exchanged(x: Any, distance: int, members: Vector) -> Any:
+  """Returns the `x` of the thread whose index differs by `distance`'s bits."""
+  if x.dtype.itemsize == 8:
+    bits = x.bitcast(U64)
+    low, high = (
+      _exchanged(half.convert(U32), distance, members).convert(U64)
+      for half in (bits, bits >> 32)
+    )
+    return (low | (high << 32)).bitcast(x.dtype)
+  word = x.bitcast(U32) if x.dtype.itemsize == 4 else x.convert(U32)
+  text = f"call i32 @exchange({members}, {word}, i32 {distance})"
+  other = x.builder.vector(U32, 1, text)
+  if x.dtype.itemsize == 4:
+    return other.bitcast(x.dtype)
+  return other.ne(0) if x.dtype == BOOL else other.convert(x.dtype)
+
+
+def across_warp(
+  x: Any, combine: str, distances: Iterable[int], members: Any
+) -> Any:
+  """Reduces a scalar over some bits of the thread index.
+
+  Every thread gets the same bits, and the same at every run.
+
+  Args:
+    x: This thread's term.
+    combine: A commutative operation.
+    distances: Powers of 2.
+    members: A bit for each thread of the warp that makes this call too.
+  """
+  for distance in distances:
+    x = expression.apply(combine, x, _exchanged(x, distance, members))
+  return x
+
+
+def powers_of_two(low: int, high: int) -> list[int]:
+  """Returns those from `low` up to, but not including, `high`."""
+  return [1 << n for n in range(low.bit_length() - 1, high.bit_length() - 1)]
+
+
+def next_power_of_two(size: int) -> int:
+  return 1 << (size - 1).bit_length()

@@ -1,0 +1,245 @@
+"""Turns a region's program into pieces: loops that each write one node."""
+
+from collections.abc import Callable, Iterator, Sequence
+import functools
+from typing import NamedTuple
+
+from .. import expression
+from ..program import Array
+from ..program import Axis
+from ..program import Home
+from ..program import Index
+from ..program import Program
+from . import graph as graph_lib
+from .frames import Frame
+from .graph import Address
+from .graph import Box
+from .graph import Node
+from .graph import volume
+from .search import Choices
+from .search import Elements
+from .search import Revised
+
+
+class Write(NamedTuple):
+  """Stores a value, or reduces all the values that one place gets.
+
+  Attributes:
+    to: An address, or the fold that `value` is a term of.
+    combine: None for a store.
+  """
+
+  to: Address | Node
+  value: Node
+  combine: str | None = None
+
+  @property
+  def is_sum(self) -> bool:
+    """Whether it reduces across rows or tasks."""
+    return bool(self.combine) and isinstance(self.to, Address)
+
+  def __repr__(self) -> str:
+    return f"{self.to} {self.combine or ''}= {self.value}"
+
+
+class Piece(NamedTuple):
+  """A write at each point of a box.
+
+  Its folds all depend on the same leading counters, which make its rows.
+  """
+
+  box: Box
+  to: Address
+  value: Node
+  combine: str | None = None
+
+  @property
+  def write(self) -> Write:
+    return Write(self.to, self.value, self.combine)
+
+  @property
+  def rows(self) -> Box | None:
+    """The loops around its folds, if it has any."""
+    counts = (len(fold.counters) for fold in self.value.folds)
+    return self.box[: max(counts)] if self.value.folds else None
+
+  @property
+  def kept(self) -> Box:
+    return tuple(x for x in self.box if graph_lib.stride(self.to.position, x))
+
+  def nodes(self) -> list[Node]:
+    terms = (x for fold in self.value.folds for _, x in fold.detail.terms)
+    return graph_lib.needed([self.value, *terms])
+
+
+def merged(pieces: Sequence[Piece]) -> list[Piece]:
+  """Makes one piece of those that add to the same places in the same loops."""
+  found: dict[tuple[Box, Address], Piece] = {}
+  for piece in pieces:
+    if other := found.get((piece.box, piece.to)):
+      assert piece.combine
+      value = expression.apply(piece.combine, other.value, piece.value)
+      piece = piece._replace(value=value)  # type: ignore[arg-type]
+    found[piece.box, piece.to] = piece
+  return list(found.values())
+
+
+def _region_of(piece: Piece) -> tuple[object, ...]:
+  """Returns what is equal for pieces that write the same places."""
+  terms, offset = piece.to.position
+  return offset, *((counter.size, factor) for counter, factor in terms)
+
+
+def _covered(pieces: Sequence[Piece]) -> int:
+  return sum(volume(piece.kept) for piece in pieces)
+
+
+class _Inliner:
+  """Finds the pieces of one program, under one set of choices."""
+
+  def __init__(
+    self,
+    program: Program,
+    choices: Choices,
+    is_long: Callable[[int, int], bool],
+  ) -> None:
+    self._program, self._choices, self._is_long = program, choices, is_long
+    self._elements = Elements(program, choices, is_long)
+    homes = self._elements.homes
+    # A stored reduction that is a result needs no other place.
+    for op in program.ops:
+      to = op.result.array
+      if to.home is Home.RESULT and op.operands[0].array in choices.stored:
+        source = op.operands[0].array
+        whole = op.operands[0] == source.whole() and source.axes == to.axes
+        if whole and homes[source].home is Home.SHARED:
+          homes[source] = to
+    self._sources = {home: array for array, home in homes.items()}
+
+  def _stores(self, array: Array, home: Array) -> list[Piece]:
+    search = functools.partial(self._elements.computed, array)
+    frames = self._elements.run(
+      self._elements.over(Frame.over(array.axes, 0), search)
+    )
+    return [
+      Piece(box, Address(home, graph_lib.row_major(indices, home.axes)), value)
+      for (box, indices), value in frames
+    ]
+
+  def _terms(self, array: Array, home: Array, may_split: bool) -> list[Piece]:
+    combine, axes, kept, _ = self._elements.reducers[array]
+    search = functools.partial(self._elements.term, array, axes)
+    pieces = []
+    for (box, indices), value in self._elements.run(
+      self._elements.over(Frame.over(axes, 0), search, may_split)
+    ):
+      own = [indices[axes.index(axis)] for axis in kept]
+      to = Address(home, graph_lib.row_major(own, home.axes))
+      pieces.append(Piece(box, to, value, combine))
+    return merged(pieces)
+
+  def _sums(self, array: Array, home: Array) -> Iterator[Piece]:
+    """Yields pieces of which no two write the same place."""
+    pieces, size = self._terms(array, home, True), volume(home.axes)
+    if _covered(pieces) == size:
+      yield from pieces
+      return
+    regions: dict[object, list[Piece]] = {}
+    for piece in pieces:
+      regions.setdefault(_region_of(piece), []).append(piece)
+    if _covered([first for first, *_ in regions.values()]) != size:
+      yield from self._terms(array, home, False)
+      return
+    # Each piece gets an array of its own, and a later one combines those.
+    for members in regions.values():
+      first = members[0]
+      box = graph_lib.box_of(counter.size for counter in first.kept)
+      renamed = dict(zip(first.kept, map(Index.of, box)))
+      to = Address(home, graph_lib.at(first.to.position, renamed))
+      loads = []
+      for n, piece in enumerate(members):
+        axes = (Axis(volume(box)),)
+        own = Array(home.dtype, axes, Home.SHARED, f"{home}_{n}")
+        yield piece._replace(to=graph_lib.whole(own, piece.kept))
+        load = self._elements.graph.load(graph_lib.whole(own, box))
+        loads.append(Piece(box, to, load, piece.combine))
+      yield merged(loads)[0]._replace(combine=None)
+
+  def _check(self, piece: Piece, array: Array) -> None:
+    """Stores the folds that do not fit a piece's rows."""
+    folds = sorted(piece.value.folds, key=lambda x: (len(x.counters), x.number))
+    rows = piece.rows or ()
+    own = [fold for fold in folds if fold.detail.array is array]
+    too_long = self._is_long(volume(rows), volume(piece.box[len(rows) :]))
+    for fold in folds:
+      if too_long or fold.counters != set(rows):
+        raise self._choices.store(fold.detail.array, shared=fold in own)
+
+  def pieces(self) -> list[Piece]:
+    found: list[Piece] = []
+    results = (buffer.array for buffer in self._program.results)
+    homes = dict.fromkeys(array for array in results if array.nbytes)
+    while pending := [home for home, done in homes.items() if not done]:
+      for home in pending:
+        array, homes[home] = self._sources.get(home, home), True
+        shared = array in self._choices.shared
+        for piece in (self._sums if shared else self._stores)(array, home):
+          self._check(piece, array)
+          found.append(piece)
+          for node in piece.nodes():
+            if node.name == "load" and node.detail.array in self._sources:
+              homes.setdefault(node.detail.array)
+    return found
+
+
+def _waves(pieces: Sequence[Piece]) -> list[list[Piece]]:
+  """Groups pieces so that each reads only what earlier groups wrote."""
+  reads: dict[Array, set[Array]] = {}
+  for piece in pieces:
+    loads = (x.detail.array for x in piece.nodes() if x.name == "load")
+    reads.setdefault(piece.to.array, set()).update(loads)
+  waves = []
+  while reads:
+    ready = {array for array, read in reads.items() if read.isdisjoint(reads)}
+    waves.append([piece for piece in pieces if piece.to.array in ready])
+    reads = {array: read for array, read in reads.items() if array not in ready}
+  return waves
+
+
+def _store_repeated_folds(
+  waves: Sequence[Sequence[Piece]], choices: Choices
+) -> None:
+  """Two loops might add a sum's terms in two orders, and so disagree."""
+  seen: dict[Array, tuple[int, Node]] = {}
+  for n, wave in enumerate(waves):
+    folds = {fold for piece in wave for fold in piece.value.folds}
+    for fold in sorted(folds, key=lambda fold: fold.number):
+      combine, _, array = fold.detail
+      inexact = fold.dtype.kind == "f" and combine in ("add", "mul")
+      repeated = seen.setdefault(array, (n, fold)) != (n, fold)
+      if inexact and repeated and array not in choices.stored:
+        raise choices.store(array)
+
+
+@functools.lru_cache(maxsize=32)
+def inline(
+  program: Program, is_long: Callable[[int, int], bool]
+) -> list[list[Piece]]:
+  """Returns waves of pieces. Those of one wave may run in any order.
+
+  Args:
+    program: One with no loops, products or running sums.
+    is_long: Takes a number of rows and their length, and returns whether
+      several tasks should share each.
+
+  Raises:
+    TooLarge: The region is past a limit.
+  """
+  choices = Choices()
+  while True:
+    try:
+      waves = _waves(_Inliner(program, choices, is_long).pieces())
+      _store_repeated_folds(waves, choices)
+    except Revised:
+      continue
+    return waves

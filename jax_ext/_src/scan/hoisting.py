@@ -1,0 +1,161 @@
+"""Runs a loop through XLA, with its large products outside where they can be.
+
+Those of the inputs become one product before the loop. Those that no carry
+waits for, such as weights' gradients, become one after it.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+import math
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+import jax.numpy as jnp
+
+from .. import compat
+from ..codegen import jaxprs
+from ..codegen import products
+from ..codegen.jaxprs import variables
+from ..codegen.loop import CARRY
+from ..codegen.loop import Kind
+from ..codegen.loop import Loop
+from ..codegen.loop import STEPWISE
+from ..codegen.loop import WHOLE
+from ..lax_utils.stages import pick
+from . import reference
+
+# The sum of their results over time is their result on the sums of operands.
+_LINEAR = frozenset(
+  """add_any broadcast_in_dim concatenate may_contract neg reduce_sum reshape
+  squeeze transpose""".split()
+)
+
+
+class Parts(NamedTuple):
+  """The equations of a step, by their numbers."""
+
+  before: list[int]
+  after: list[int]
+
+  def products(self, loop: Loop) -> list[int]:
+    eqns = loop.step.eqns
+    return [sum(_is_large(eqns[n]) for n in part) for part in self]
+
+
+def _is_large(eqn: core.JaxprEqn) -> bool:
+  return eqn.primitive.name == "dot_general" and any(
+    math.prod(aval.shape) >= products.MIN_WEIGHTS
+    for aval in jaxprs.types([*eqn.invars, *eqn.outvars])
+  )
+
+
+def _upstream(
+  eqns: Sequence[core.JaxprEqn],
+  atoms: Iterable[Any],
+  given: Collection[Any] = (),
+) -> list[int]:
+  wanted, found = set(variables(atoms)).difference(given), []
+  for n in reversed(range(len(eqns))):
+    if not wanted.isdisjoint(eqns[n].outvars):
+      found.append(n)
+      wanted.update(x for x in variables(eqns[n].invars) if x not in given)
+  return found[::-1]
+
+
+def _dependent(loop: Loop, *kinds: Kind) -> set[core.Var]:
+  return jaxprs.dependent(loop.step, [x.kind in kinds for x in loop.operands])
+
+
+def parts(loop: Loop) -> Parts:
+  """Returns what leaves a loop whose step has no calls."""
+  jaxpr, carried = loop.step.jaxpr, _dependent(loop, Kind.CARRY)
+  varying = _dependent(loop, Kind.CARRY, Kind.STEPWISE)
+  next_carries = (x for x, p in zip(jaxpr.outvars, loop.results) if p == CARRY)
+  awaited = set(_upstream(jaxpr.eqns, next_carries))
+  early, late, after = [], set[core.Var](), []
+  for n, eqn in enumerate(jaxpr.eqns):
+    operands, result = variables(eqn.invars), eqn.outvars[0]
+    if not late.isdisjoint(operands) or (
+      _is_large(eqn) and result in varying and n not in awaited
+    ):
+      after.append(n)
+      late.update(eqn.outvars)
+    elif _is_large(eqn) and result in varying and result not in carried:
+      early.append(result)
+  return Parts(_upstream(jaxpr.eqns, early), after)
+
+
+class _AllSteps:
+  """Evaluates a step's variables at all steps at once, with time first."""
+
+  def __init__(self, loop: Loop, operands: Sequence[Any]) -> None:
+    self._loop, self._jaxpr = loop, loop.step.jaxpr
+    self._varying = _dependent(loop, Kind.CARRY, Kind.STEPWISE)
+    self._makers = {x: eqn for eqn in self._jaxpr.eqns for x in eqn.outvars}
+    self.known = {
+      var: jnp.moveaxis(x, port.axis, 0) if port.axis else x
+      for var, port, x in zip(self._jaxpr.invars, loop.operands, operands)
+      if port != CARRY
+    }
+
+  def values(self, atoms: Sequence[Any]) -> list[Any]:
+    eqns = self._jaxpr.eqns
+    needed = [eqns[n] for n in _upstream(eqns, atoms, self.known)]
+    step = compat.rebuilt(self._jaxpr, list(self.known), needed, atoms)
+    axes = [0 if var in self._varying else None for var in self.known]
+    function = jax.vmap(
+      core.jaxpr_as_fun(step), tuple(axes), axis_size=self._loop.length
+    )
+    return function(*self.known.values())
+
+  def total(self, atom: Any) -> Any:
+    """Returns a sum over time, for which a product needs no array per step."""
+    eqn = None if atom in self.known else self._makers.get(atom)
+    if eqn and self._varying.issuperset(variables(eqn.invars)):
+      if eqn.primitive.name in _LINEAR and variables(eqn.invars) == eqn.invars:
+        return compat.apply_eqn(eqn, *map(self.total, eqn.invars))[0]
+      if eqn.primitive.name == "dot_general":
+        summed, batch = (
+          tuple(tuple(dim + 1 for dim in dims) for dims in pair)
+          for pair in eqn.params["dimension_numbers"]
+        )
+        numbers = tuple((0, *dims) for dims in summed), batch
+        eqn = eqn.replace(params={**eqn.params, "dimension_numbers": numbers})
+        return compat.apply_eqn(eqn, *self.values(eqn.invars))[0]
+    return self.values([atom])[0].sum(0, dtype=atom.aval.dtype)
+
+
+def run(loop: Loop, unroll: int, *operands: Any) -> list[Any]:
+  """Returns the results of a loop whose step has no calls."""
+  jaxpr, (before, after) = loop.step.jaxpr, parts(loop)
+  eqns, varying = jaxpr.eqns, _dependent(loop, Kind.CARRY, Kind.STEPWISE)
+  steps = _AllSteps(loop, operands)
+  early = [eqns[n].outvars[0] for n in before if _is_large(eqns[n])]
+  early = [var for var in early if var in varying]
+  steps.known.update(zip(early, steps.values(early) if early else ()))
+
+  late = {var for n in after for var in eqns[n].outvars}
+  inside = [not (isinstance(x, core.Var) and x in late) for x in jaxpr.outvars]
+  read = variables(x for n in after for x in eqns[n].invars)
+  carried = _dependent(loop, Kind.CARRY)
+  saved = [x for x in dict.fromkeys(read) if x in carried and x not in late]
+  results = [*pick(jaxpr.outvars, inside), *saved]
+  middle = [eqns[n] for n in _upstream(eqns, results, early)]
+  rest = loop.replace(
+    step=compat.rebuilt(jaxpr, [*jaxpr.invars, *early], middle, results),
+    operands=loop.operands + (STEPWISE,) * len(early),
+    results=pick(loop.results, inside) + (STEPWISE,) * len(saved),
+  )
+  values = reference.run(rest, unroll, *operands, *map(steps.known.get, early))
+  steps.known.update(zip(saved, values[sum(inside) :]))
+
+  def finished(var: Any, port: Any) -> Any:
+    if port == WHOLE:
+      return steps.total(var)
+    return jnp.moveaxis(steps.values([var])[0], 0, port.axis)
+
+  ready = iter(values)
+  return [
+    next(ready) if flag else finished(var, port)
+    for var, port, flag in zip(jaxpr.outvars, loop.results, inside)
+  ]

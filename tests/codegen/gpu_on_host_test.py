@@ -1,0 +1,194 @@
+"""GPU code on the host: its results, and that planted faults show."""
+
+import math
+import mmap
+import signal
+from unittest import mock
+
+from absl.testing import parameterized
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ext
+from jax_ext._src.codegen.gpu import rows
+from jax_ext._src.codegen.gpu import threads
+from jax_ext._src.codegen.regions import vectors
+from tests import test_util
+from tests.codegen import gpu_on_host
+from tests.fused import cases
+from tests.install import fresh_python
+
+_MAP_NORESERVE = 0x4000
+_OVERRUN = """
+from unittest import mock
+import numpy as np, jax_ext
+from jax_ext._src.codegen.gpu import rows
+from tests.codegen import gpu_on_host
+run = rows._Task._run
+unchecked = lambda self, walk, at, flat, _: run(self, walk, at, flat, True)
+planted = mock.patch.object(rows._Task, "_run", unchecked)
+with planted, gpu_on_host.gpu_on_host():
+  jax_ext.fused(lambda x: x + 1)(np.ones(1001, np.float32)).block_until_ready()
+"""
+
+
+def _run(function, *args, order="forward", guard="start"):
+  jax.clear_caches()
+  with gpu_on_host.gpu_on_host(order, guard) as launches:
+    results = jax.block_until_ready(jax.jit(function)(*args))
+  assert launches
+  return results
+
+
+class Base(test_util.TestCase):
+  def setUp(self):
+    super().setUp()
+    if "AVX2" not in test_util.instruction_sets():
+      self.skipTest("The GPU's code needs FMA.")
+    self.x = self.rng.standard_normal((70, 4096), np.float32)
+
+
+class PlantedFaultTest(Base):
+  @parameterized.parameters(0, 1)
+  def test_a_missing_barrier(self, which):
+    real, count = threads.barrier, iter(range(1000))
+    every_other = lambda f: real(f) if next(count) % 2 != which else None
+    expected = jax.nn.softmax(self.x)
+    region = jax_ext.fused(jax.nn.softmax)
+    self.assert_close(_run(region, self.x), expected, rtol=1e-5)
+    with mock.patch.object(threads, "barrier", every_other):
+      for order in gpu_on_host.ORDERS:
+        y = _run(region, self.x, order=order)
+        self.assertFalse(np.allclose(y, expected, rtol=1e-3), order)
+
+  def test_blocks_that_write_one_place(self):
+    region = jax_ext.fused(lambda x: 2 * x)
+    # Every block now writes the first one's elements, from its own operands.
+    real = vectors.Body.store
+
+    def store(body, stores, place):
+      runs = [
+        run._replace(start={k: x & 1023 for k, x in run.start.items()})
+        for run in place.runs
+      ]
+      real(body, stores, place._replace(runs=runs))
+
+    with mock.patch.object(vectors.Body, "store", store):
+      first, second = (
+        _run(region, self.x, order=x)[0, :9] for x in ("forward", "backward")
+      )
+    self.assertFalse(np.array_equal(first, second))
+
+  def test_a_shuffle_that_a_member_skips(self):
+    real = threads.across_warp
+    everyone = lambda x, combine, distances, members: real(
+      x, combine, distances, members.constant(-1)
+    )
+    with mock.patch.object(threads, "across_warp", everyone):
+      with self.assertRaisesRegex(AssertionError, "waits for one that never"):
+        _run(jax_ext.fused(jax.nn.softmax), self.x[:3, :16])
+
+  def test_a_wrong_alignment(self):
+    with mock.patch.object(vectors.Place, "alignment", lambda *_: 4):
+      with self.assertRaisesRegex(AssertionError, "less aligned"):
+        _run(jax_ext.fused(lambda x: x[:, 1:9] * 2), self.x)
+
+  def test_an_overrun(self):
+    done = fresh_python.attempt("-c", _OVERRUN)
+    self.assertEqual(done.returncode, -signal.SIGSEGV, done.stderr)
+
+
+class KernelTest(Base):
+  def test_no_bit_depends_on_the_order_of_threads(self):
+    def function(x, w):
+      step = lambda h, x: (jnp.tanh(w[:99, None] * h + x), h.sum(0))
+      xs = x[:, : 99 * 41].reshape(70, 99, 41)
+      _, sums = jax_ext.scan(step, xs[0], xs)
+      return sums.sum() + jax_ext.fused(cases.layer_norm)(x, w, w).std()
+
+    gradient = jax.value_and_grad(function, (0, 1))
+    first, *others = (
+      _run(gradient, self.x, self.x[0], order=x) for x in gpu_on_host.ORDERS
+    )
+    for other in others:
+      self.assert_close(other, first)
+
+  def test_positions_of_64_bits(self):
+    function = lambda x: (x.max(-1), x.sum(0), x[:, ::-1] * jnp.arange(4096))
+    with mock.patch.object(rows, "_MAX_NARROW_SIZE", 0):
+      results = _run(jax_ext.fused(function), self.x)
+    self.assert_close(results, function(self.x), atol=1e-5)
+
+  def last_blocks(self, function, shape):
+    """Runs the last blocks of a kernel on bytes, and returns what they wrote.
+
+    The operand is 5 at the ends of its last two rows. No other page is touched.
+    """
+    with gpu_on_host.gpu_on_host() as launches:
+      jax.jit(function).lower(jax.ShapeDtypeStruct(shape, np.uint8))
+    (launch,) = launches
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    arrays = [
+      np.frombuffer(mmap.mmap(-1, array.nbytes, flags), np.uint8)
+      for array in (*launch.operands, *launch.results)
+    ]
+    for x in arrays[:-1]:
+      if x.size == math.prod(shape):
+        x.reshape(shape)[-2:, -4096:] = 5
+    gpu_on_host.run_last_blocks(launch, 2, arrays)
+    return arrays[-1].reshape(shape)
+
+  def test_a_region_of_over_2_to_the_32_elements(self):
+    shape = 2**16 + 3, 2**16 + 8
+    region = jax_ext.fused(lambda x: x + jnp.arange(shape[1]).astype("uint8"))
+    self.assert_close(
+      self.last_blocks(region, shape)[-1, -8:], np.arange(5, 13)
+    )
+
+  def test_a_loop_of_over_2_to_the_32_lanes(self):
+    def function(xs):
+      step = lambda h, x: (2 * h + x,) * 2
+      return jax_ext.scan(step, jnp.zeros(xs.shape[1:], xs.dtype), xs)[1]
+
+    y = self.last_blocks(function, (2, 2**32 + 77))
+    self.assert_close(y[:, -3:], np.array([[5] * 3, [15] * 3]))
+
+  @parameterized.parameters(np.float32, np.float64)
+  def test_functions_of_denormals(self, dtype):
+    tiny = np.finfo(dtype).smallest_normal * np.array([0.3, -0.3, 1e-5], dtype)
+    functions = [f for f, *_ in cases.FUNCTIONS]
+    functions += [
+      jnp.log2,
+      lax.lgamma,
+      lax.digamma,
+      lax.erf_inv,
+      lax.bessel_i0e,
+    ]
+    functions += [
+      lambda x: x % 0.5,
+      lambda x: 0.5 % x,
+      lambda x: jnp.arctan2(x, x),
+    ]
+    functions += [
+      lambda x: abs(x + 1j * x),
+      jnp.floor,
+      lambda x: x.astype("f2"),
+    ]
+    region = jax_ext.fused(lambda x: [f(x) for f in functions])
+    with jax.enable_x64():
+      results, of_zeros = _run(region, tiny), _run(region, tiny * 0)
+      # Near zero, these functions are close to their values at zero.
+      of_normals = _run(region, np.sign(tiny) * np.finfo(dtype).smallest_normal)
+    for n, (y, low, high) in enumerate(zip(results, of_zeros, of_normals)):
+      y, low, high = (np.float64(x) for x in (y, low, high))
+      between = (np.minimum(low, high) <= y) & (y <= np.maximum(low, high))
+      same = [
+        np.isclose(y, x, 1e-6, 1e-15, equal_nan=True) for x in (low, high)
+      ]
+      self.assertTrue(np.all(between | same[0] | same[1]), (n, y, low, high))
+
+
+if __name__ == "__main__":
+  test_util.main()
