@@ -97,6 +97,11 @@ class ScanTest(Base):
       text = jax.jit(f).lower(*h100.place(args, model)).compile().as_text()
       self.assertNotIn(" while(", text)
 
+  def test_a_product_that_is_large_only_for_its_batch_gets_threads(self):
+    function = functools.partial(scan_cases.CASES["hmm"].function, jax_ext.scan)
+    args = h100.place([_type(8, 8), _type(100, 4096, 8)])
+    self.assert_runs_on("gpu", _training(function), *args)
+
   def test_loads_run_several_steps_ahead(self):
     step = lambda h, x: (0.5 * h + x,) * 2
     _, (ptx,) = self.compile(

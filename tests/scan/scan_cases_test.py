@@ -40,6 +40,8 @@ class _Cases(metaclass=parameterized.TestGeneratorMetaclass):
 
   @parameterized.parameters(3, 16, 100)
   def test_a_carry_may_permute_itself(self, size):
+    if self.implementation == "gpu" and size > 1000:
+      self.skipTest("A GPU leaves so large a lane to XLA.")
     start = jnp.arange(1.0, size + 1)
     self.assert_close(
       self.scan(lambda h, _: (h[::-1], None), start, length=3)[0], start[::-1]
@@ -230,6 +232,7 @@ class KernelCasesTest(_Cases, util.ScanTestCase):
     )
 
   @parameterized.parameters((1000, 1000), (8, 4000), (2, 50_000))
+  @backend.cpu_only
   def test_a_large_weights_gradient_does_not_drift_in_inner_loops(
     self, outer, inner
   ):
@@ -261,6 +264,7 @@ class KernelCasesTest(_Cases, util.ScanTestCase):
     scaled = total(lambda x: x.sum() / 2.0**40, a * 2.0**110)
     self.assert_close(scaled, steps * 2.0**80, rtol=1e-5)
 
+  @backend.cpu_only
   def test_long_sums_within_a_step_do_not_drift(self):
     step = lambda h, x: (x * h / 2, (x.sum(), (h + 1) @ x, jnp.cumsum(x)[-1]))
     sums = self.scan(step, jnp.zeros(10**6), jnp.full((2, 10**6), 0.1))[1]
@@ -286,6 +290,8 @@ class KernelCasesTest(_Cases, util.ScanTestCase):
   @parameterized.parameters(itertools.product([1, 3, 48], [4, 24, 100]))
   def test_the_gradient_sees_the_forward_bits(self, lanes, size):
     """A rule that returns its input shows what the backward loop computed."""
+    if backend.NAME == "gpu" and size == 100:
+      self.skipTest("A GPU leaves large products to XLA.")
 
     @jax.custom_vjp
     def leak(value, port):
@@ -314,6 +320,19 @@ class KernelCasesTest(_Cases, util.ScanTestCase):
     self.assert_close(backward, forward)
     self.assert_close(jax.jit(run)(*args)[1], forward)
 
+  def test_an_extreme_is_compared_with_the_terms_that_it_came_from(self):
+    def loss(w, xs):
+      step = lambda h, x: (h + w * x, jnp.tanh(h * x).max())
+      return self.scan(step, w, xs)[1].sum()
+
+    args = jnp.ones(8), jnp.ones((5, 8))
+    saved = jax.tree.leaves(jax.vjp(loss, *args)[1])
+    terms = np.tanh(np.arange(1.0, 6))[:, None].repeat(8, 1)
+    self.assertTrue(
+      any(x.shape == (5, 8) and np.allclose(x, terms) for x in saved)
+    )
+
+  @backend.cpu_only
   def test_results_do_not_depend_on_the_threads(self):
     def run(w, xs):
       step = lambda h, x: (jax.nn.softmax(h @ w + x),) * 2

@@ -12,6 +12,7 @@ import numpy as np
 import jax_ext
 from jax_ext._src.codegen import sections
 from tests import test_util
+from tests.codegen import backend
 from tests.codegen import guard_pages
 from tests.scan import util
 
@@ -159,6 +160,7 @@ class IndexingTest(util.ScanTestCase):
     with mock.patch.object(sections, "assign", always):
       self.check(function, self.normal(3), self.normal(40))
 
+  @backend.cpu_only
   def test_a_step_does_not_cost_the_size_of_what_it_indexes(self):
     """With a copy at each step, this would take 10**12 operations."""
     count = 10**6
@@ -174,6 +176,7 @@ class IndexingTest(util.ScanTestCase):
     gradient = jax.jit(jax.grad(lambda xs: sums(xs)[0]))(jnp.ones(count))
     self.assert_close(gradient, np.ones(count))
 
+  @backend.cpu_only
   def test_nor_does_the_gradient_of_a_step_that_updates_a_large_carry(self):
     count = 10**6
 

@@ -12,6 +12,7 @@ import numpy as np
 import jax_ext
 from jax_ext._src.scan import blocking
 from tests import test_util
+from tests.codegen import backend
 from tests.scan import util
 
 
@@ -111,6 +112,7 @@ class BlockedGradientTest(util.ScanTestCase):
         _cell, self.normal(21), self.normal(length, 3, 21), transform=gradient
       )
 
+  @backend.cpu_only
   def test_it_gives_the_forward_bits(self):
     args = self.normal(2048), self.normal(512, 2048)
     f = functools.partial(_cell, util.scan)

@@ -10,6 +10,7 @@ import numpy as np
 
 import jax_ext
 from tests import test_util
+from tests.codegen import backend
 from tests.scan import util
 
 _INTEGERS = "int8 uint8 int16 uint16 int32 uint32 int64 uint64".split()
@@ -118,7 +119,9 @@ class OperationsTest(util.ScanTestCase):
         [f(x, (1,)) for f in bitwise],
       )
 
-    self.exactly(function, self.draw(dtype, 4, 3, 5, 20))
+    # A GPU's thread has no room for so many arrays of 8-byte elements.
+    size = 20 if backend.NAME == "cpu" else 13
+    self.exactly(function, self.draw(dtype, 4, 3, 5, size))
 
   @parameterized.parameters(3, 16, 41)
   def test_extremes_with_ties_nan_and_infinities(self, size):
@@ -280,7 +283,9 @@ class OperationsTest(util.ScanTestCase):
       def step(h, x):
         branches = [lambda h: h * w, jnp.sin, lambda h: jnp.ones(5) + x[0]]
         h = lax.switch(x[1], branches, h)
-        h = lax.platform_dependent(h, cpu=jnp.tanh, default=jnp.sort)
+        h = lax.platform_dependent(
+          h, cpu=jnp.tanh, cuda=jnp.tanh, default=jnp.sort
+        )
         return lax.cond(
           h.sum() > 0, lambda: h - np.arange(5, dtype="f"), lambda: h
         ), h

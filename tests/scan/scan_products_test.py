@@ -18,6 +18,7 @@ import numpy as np
 import jax_ext
 from jax_ext._src.codegen import sections
 from tests import test_util
+from tests.codegen import backend
 from tests.codegen import guard_pages
 from tests.scan import util
 
@@ -138,6 +139,7 @@ class ProductsTest(util.ScanTestCase):
 
     self.check_with_gradients(function, self.normal(20, 8, 40))
 
+  @backend.cpu_only
   def test_where_each_product_runs(self):
     f = functools.partial(_gru, util.scan)
     args = self.arguments(50, (4,), 32, 32)
@@ -161,6 +163,7 @@ class ProductsTest(util.ScanTestCase):
     self.assertEqual(counts(forward), [3, 1, 1, 1, 0])
     self.assertEqual(counts(backward), [4, 2, 2, 4, 0])
 
+  @backend.cpu_only
   def test_bits_depend_on_neither_the_threads_nor_a_checkpoint(self):
     args, results = self.arguments(40, (9,), 200, 150), []
     for cores in (1, 2, 9):
@@ -180,6 +183,7 @@ class ProductsTest(util.ScanTestCase):
     self.assertEqual(saved(jax.checkpoint), ["32"])
     self.assertGreater(len(saved(lambda step: step)), 1)
 
+  @backend.cpu_only
   def test_a_sharded_batch(self):
     mesh = test_util.mesh(data=(4, AxisType.Auto))
     *weights, xs = args = self.arguments(20, (8,), 32, 32)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from tests import test_util
+from tests.codegen import backend
 from tests.codegen import guard_pages
 from tests.scan import random_steps
 from tests.scan import util
@@ -29,10 +30,11 @@ class RandomStepTest(util.ScanTestCase):
     if rng.random() < 0.25:
       function, args = _mapped(function, args, rng)
     sets = test_util.instruction_sets()
+    if backend.NAME == "cpu":
+      self.enter_context(test_util.instruction_set(sets[seed // 2 % len(sets)]))
+      self.enter_context(guard_pages.guard_pages(rng.choice(guard_pages.MODES)))
     with (
       jax.enable_x64(bool(wide)),
-      test_util.instruction_set(sets[seed // 2 % len(sets)]),
-      guard_pages.guard_pages(rng.choice(["end", "start"])),
       util.finely_divided(int(cores)) if cores else contextlib.nullcontext(),
       util.scrambled(rng) if seed % 2 else contextlib.nullcontext(),
     ):

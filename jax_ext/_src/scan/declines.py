@@ -16,6 +16,8 @@ from ..codegen.gpu import threads
 from ..codegen.loop import Kind
 from ..codegen.loop import Loop
 from ..codegen.loop import scan_p
+from ..codegen.program import Clock
+from ..codegen.program import Program
 from . import programs
 
 # Work is counted in operations on single elements. XLA spends about this much
@@ -113,6 +115,18 @@ def slower(loop: Loop) -> str | None:
   return None
 
 
+def _has_large_products(program: Program) -> bool:
+  """A product that is only large for its many lanes suits threads well."""
+  found = lanes.find(program)
+  for op in products.with_products(program).ops:
+    if op.name == "product":
+      axes = [axis for axis in op.axes if not isinstance(axis, Clock)]
+      batch = max((axis.size for axis in axes if axis in found), default=1)
+      if math.prod(axis.size for axis in axes) >= batch * products.MIN_WEIGHTS:
+        return True
+  return False
+
+
 def on_gpu(loop: Loop, *, or_slower: bool) -> str | None:
   """Returns why threads cannot or should not take a loop's lanes."""
   if not loop.length:
@@ -120,7 +134,7 @@ def on_gpu(loop: Loop, *, or_slower: bool) -> str | None:
   program = programs.program(programs.flatten(loop)[0], "cuda")
   if not program.ops:
     return None
-  if any(op.name == "product" for op in products.with_products(program).ops):
+  if _has_large_products(program):
     return "its step has large products, which one thread is too slow for"
   try:
     gpu_pipeline.generate(program)

@@ -80,9 +80,7 @@ def _run(
 
 
 def _cpu_declines(loop: Loop, options: Options) -> str | None:
-  del (
-    options
-  )  # Loops that XLA runs faster were left to it when they were traced.
+  del options  # Slow loops were left to XLA when they were traced.
   return machine.unavailable() or programs.obstacle(loop)
 
 

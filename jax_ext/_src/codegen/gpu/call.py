@@ -54,7 +54,7 @@ define internal i32 @exchange(i32 %members, i32 %x, i32 %distance)
 def _lacks_ptx_call(device: jax.Device) -> str | None:
   """Has XLA compile an empty kernel, and returns its objection, if any."""
   like = jax.ShapeDtypeStruct(
-    (1,), np.uint8, sharding=jax.sharding.SingleDeviceSharding(device)
+    (1,), np.uint8, sharding=jax.sharding.make_single_device_sharding(device)
   )
   text = "define internal void @thread(ptr %a, ptr %b) { ret void }"
   call = compat.ptx_call(*_ptx(text, 2, 1), 1, 1, 1, [like], {})

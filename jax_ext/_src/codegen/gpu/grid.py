@@ -16,6 +16,7 @@ from ..program import Order
 from ..program import Program
 from ..program import Reduction
 from .threads import next_power_of_two
+from .threads import REGISTER_BYTES
 from .threads import WARP
 
 # Past this many, more threads do not hide any more latency.
@@ -92,13 +93,16 @@ def _threaded(
   largest = sorted(shares, key=lambda axis: -shares[axis])[:_MAX_LANES]
   useful = [x for x in lanes if x in largest and shares[x] > 0.3 * total]
 
-  def merit(chosen: Sequence[Axis]) -> tuple[float, int]:
-    own = sum(
-      divide.work([op]) / math.prod(x.size for x in op.axes if x in chosen)
-      for op in program.ops
+  def merit(chosen: Sequence[Axis]) -> tuple[bool, float, int]:
+    def threads(axes: Sequence[Axis]) -> int:
+      return math.prod(x.size for x in axes if x in chosen)
+
+    spills = any(
+      x.nbytes // threads(x.axes) > REGISTER_BYTES for x in program.states()
     )
-    waves = max(1, math.prod(x.size for x in chosen) / _BUSY_THREADS)
-    return round(math.log2(own * waves), 1), -len(chosen)
+    own = sum(divide.work([op]) / threads(op.axes) for op in program.ops)
+    waves = max(1, threads(chosen) / _BUSY_THREADS)
+    return spills, round(math.log2(own * waves), 1), -len(chosen)
 
   options = (
     chosen
@@ -113,9 +117,11 @@ def _threaded(
   )
 
 
-def grids(program: Program, whole: Collection[Axis] = ()) -> Iterator[Grid]:
-  """Yields the stages, in order. They give no threads to `whole`."""
-  lanes = lanes_lib.find(program)
+def grids(program: Program, warps: Collection[Axis] = ()) -> Iterator[Grid]:
+  """Yields the stages, in order. `warps` count those of earlier stages."""
+  # They come last, so that a warp spans them and leaves fewer parts.
+  lanes = sorted(lanes_lib.find(program), key=lambda axis: axis in warps)
+  whole = [axis for axis in warps if axis.size <= _MAX_SERIAL_PARTS]
   steps = [] if program.states() else [program.time]
   tiles = _tiles(_threaded(program, [*steps, *lanes], whole))
   numbers = {x: Axis(_count(x, tiles), f"{x}_warp") for x in tiles}
@@ -165,5 +171,5 @@ def grids(program: Program, whole: Collection[Axis] = ()) -> Iterator[Grid]:
   )
   yield Grid(stage, tiles, sums)
   if rest:
-    few = [x for x in numbers.values() if x.size <= _MAX_SERIAL_PARTS]
-    yield from grids(program.replace(ops=(*combining, *rest)), (*whole, *few))
+    later = program.replace(ops=(*combining, *rest))
+    yield from grids(later, (*warps, *numbers.values()))

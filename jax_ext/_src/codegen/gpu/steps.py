@@ -34,10 +34,9 @@ from ..sections import Hoist
 from ..target import GPU
 from . import threads
 from .grid import Grid
+from .threads import REGISTER_BYTES
 from .threads import WARP
 
-# An array of a thread's own stays in registers up to this size.
-_REGISTER_BYTES = 256
 # The memory for the rest, which the device sets aside for every thread.
 _MAX_LOCAL_BYTES = 16 << 10
 # A load takes about as long as this many of a lone thread's instructions.
@@ -67,7 +66,7 @@ def allocation_of(nest: Nest) -> allocate.Allocation:
   in_steps = {x.array for op in _leaves(loops) for x in op.accesses}
   in_chunks = {x.array for op in _leaves(chunks.body) for x in op.accesses}
   allocation = allocate.allocate(
-    nest, lambda array: 0 if array in in_chunks - in_steps else _REGISTER_BYTES
+    nest, lambda array: 0 if array in in_chunks - in_steps else REGISTER_BYTES
   )
   if (size := allocation.scratch_bytes) > _MAX_LOCAL_BYTES:
     raise threads.Unsuited(
@@ -218,6 +217,9 @@ class _Lookahead:
 
   def __call__(self, node: For, step: Callable[[Integer], None]) -> None:
     at, f, time = self._thread, self._f, node.axis
+    if any(x.storage is Storage.SCRATCH for x in self._current.places.values()):
+      # LLVM would hold scratch memory in registers too, which the steps need.
+      f.emit('call void asm sideeffect "", "X,~{memory}"(ptr %scratch)')
     read = {x.array for op in _leaves(node.body) for x in op.operands}
     arrays = [array for array in self._streams if array in read]
     elements = [x for array in arrays for x in self._elements(array)]
@@ -265,18 +267,11 @@ def launch(
   program = grid.stage.program
   written = (op.result.array for op in program.ops)
   kernel = threads.Kernel(program.arrays(), written, {})
-  f, per_block = (
-    kernel.function,
-    _WARPS_PER_BLOCK if grid.warps > _FEW_WARPS else 1,
-  )
+  f = kernel.function
+  per_block = _WARPS_PER_BLOCK if grid.warps > _FEW_WARPS else 1
   warp = threads.block_index(f).convert(expression.U64) * per_block
   warp += (threads.thread_index(f) >> 5).convert(expression.U64)
-  # An offset of 0 that LLVM cannot see keeps scratch memory out of registers.
-  local, zero = (
-    f.slot(f"[{allocation.scratch_bytes} x i8]"),
-    threads.block_index(f) >> 31,
-  )
-  f.emit(f"%scratch = getelementptr [64 x i8], ptr {local}, {zero}")
+  f.emit(f"%scratch = alloca [{allocation.scratch_bytes} x i8], align 64")
   with f.when((warp < grid.warps).name):
     thread = _Thread(f, nest, grid, warp)
     streams = _streams(nest)

@@ -27,6 +27,8 @@ WARP = 32
 MAX_BLOCKS = 2**31 - 1
 # XLA aligns every buffer to this many bytes at least.
 ALIGNMENT = 16
+# An array of a thread's own stays in registers up to this size.
+REGISTER_BYTES = 256
 # A block shares a 64-bit word for each of its warps.
 SHARED_BYTES = 8 * WARP
 
