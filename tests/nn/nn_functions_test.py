@@ -75,6 +75,17 @@ class SoftmaxTest(Base):
         )
 
   @each_back_end
+  def test_an_unused_row_of_minus_infinity_adds_nothing(self, implementation):
+    scores = lambda w: np.float32([[1, 2], [3, 4]]) * w + np.array([[0], [-INF]])
+    for function, expected in [
+      (nn.logsumexp, [0.268941, 1.462117]),
+      (nn.softmax, [0.196612, -0.393224]),
+    ]:
+      own = functools.partial(function, axis=-1, implementation=implementation)
+      loss = lambda w, own=own: own(scores(w)).ravel()[0]
+      self.assert_close(jax.grad(loss)(jnp.ones(2)), np.array(expected), atol=1e-6)
+
+  @each_back_end
   def test_masked_nan_reaches_no_gradient(self, implementation):
     x, where = np.float32([NAN, 1, 1]), np.array([False, True, True])
     options = dict(where=where, implementation=implementation)

@@ -11,19 +11,21 @@ class Target:
     name: What the native library calls it.
     llvm_cpu: What LLVM calls it.
     vector_bytes: The size of a vector register.
+    registers: How many of those there are.
     has_fma: Whether it can multiply and add with one rounding.
   """
 
   name: str
   llvm_cpu: str
   vector_bytes: int
+  registers: int
   has_fma: bool
 
 
-SSE2 = Target("SSE2", "x86-64", 16, has_fma=False)
-AVX2 = Target("AVX2", "x86-64-v3", 32, has_fma=True)
-AVX512 = Target("AVX3", "x86-64-v4", 64, has_fma=True)
+SSE2 = Target("SSE2", "x86-64", 16, 16, has_fma=False)
+AVX2 = Target("AVX2", "x86-64-v3", 32, 16, has_fma=True)
+AVX512 = Target("AVX3", "x86-64-v4", 64, 32, has_fma=True)
 # A thread works on scalars. PTX for the oldest GPU also runs on the later ones.
-GPU = Target("PTX", "sm_75", 4, has_fma=True)
+GPU = Target("PTX", "sm_75", 4, 255, has_fma=True)
 
 CPUS = {target.name: target for target in (SSE2, AVX2, AVX512)}

@@ -87,25 +87,27 @@ def _masked(x: jax.Array, where: Any) -> jax.Array:
   return x if where is None else jnp.where(where, x, -np.inf)
 
 
-def _maximum(x: jax.Array, axes: Any) -> jax.Array:
-  """Returns the shift that keeps exp in range, and cancels in derivatives."""
+def _powers(x: jax.Array, axes: Any) -> tuple[jax.Array, ...]:
+  """Returns a shift that keeps exp in range, those powers, and their sum."""
   real = jnp.real(jax.lax.stop_gradient(x))
-  return jnp.max(real, axes, keepdims=True, initial=-np.inf)
+  # A finite shift gives a row of -inf powers of 0, and so a gradient of 0.
+  shift = jnp.max(real, axes, keepdims=True, initial=jnp.finfo(real.dtype).min)
+  powers = jnp.exp(x - shift)
+  return shift, powers, jnp.sum(powers, axes, keepdims=True)
 
 
 def _softmax(x: jax.Array, where: Any, axes: tuple[int, ...]) -> jax.Array:
   x = _inexact(x)
-  wide = _masked(_widened(x), where)
-  powers = jnp.exp(_masked(wide - _maximum(wide, axes), where))
-  y = powers / jnp.sum(powers, axes, keepdims=True)
+  _, powers, total = _powers(_masked(_widened(x), where), axes)
+  y = jnp.where(total == 0, np.nan, powers / jnp.where(total == 0, 1, total))
   return (y if where is None else jnp.where(where, y, 0)).astype(x.dtype)
 
 
 def _log_sum(x: jax.Array, axes: Any) -> tuple[jax.Array, jax.Array]:
   """Returns two terms that add up to the logsumexp, the larger one first."""
-  shift = _maximum(x, axes)
-  shift = jnp.where(jnp.isfinite(shift), shift, 0)
-  return shift, jnp.log(jnp.sum(jnp.exp(x - shift), axes, keepdims=True))
+  shift, _, total = _powers(x, axes)
+  rest = jnp.log(jnp.where((total == 0) | (shift == np.inf), 1, total))
+  return shift, jnp.where(total == 0, -np.inf, rest)
 
 
 def _logsumexp(x: jax.Array, where: Any, axes: tuple[int, ...]) -> jax.Array:

@@ -62,6 +62,7 @@ RECIPES: dict[str, llvm_ir.Recipe] = {
   "erfc": error_function.erfc,
   "exp": exponential.exp,
   "exp2": exponential.exp2,
+  "exp_of_negative": exponential.exp_of_negative,
   "expm1": exponential.expm1,
   "floor": rounding.floor,
   "fma": exact.fma,

@@ -147,6 +147,20 @@ def needed(
   return sorted(found, key=lambda node: node.number)
 
 
+def _is_at_most(x: Node, bound: Node) -> bool:
+  """Whether `bound` is a maximum that has `x` among its terms."""
+  pending, seen = [bound], set()
+  while pending and x not in seen:
+    if (node := pending.pop()) in seen:
+      continue
+    seen.add(node)
+    if node.name == "max":
+      pending += node.args
+    elif node.name == "fold" and node.detail.combine == "max":
+      pending += [term for _, term in node.detail.terms]
+  return x in seen
+
+
 class Graph(expression.Builder):
   """Makes nodes, and each distinct one only once."""
 
@@ -194,6 +208,8 @@ class Graph(expression.Builder):
       low, high = bounds(x.detail)
       if dtype.kind in "iu" and low >= 0 and high <= np.iinfo(dtype).max:
         return self.index(x.detail, dtype)
+    if op == "exp" and x.name == "sub" and _is_at_most(*x.args):
+      op = "exp_of_negative"
     return self.node(op, dtype, args, detail)
 
   def _indexed(self, name: str, dtype: np.dtype, index: Index, x: Any) -> Node:

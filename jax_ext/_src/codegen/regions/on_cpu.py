@@ -42,6 +42,8 @@ _MIN_KEPT_COST = 8
 _TASK_COST = 500_000
 # What moving an element to or from memory is worth.
 _MEMORY_COST = 8
+# With no more loads and stores than this, a sweep has registers to spare.
+_FEW_STREAMS = 3
 _MAX_PARTS = 32
 _MAX_TOTALS = 4096
 _MAX_STACK_BYTES = 512
@@ -92,16 +94,23 @@ def _keeping_values(stage: Stage) -> Stage:
   return Stage(stage.rows, sweeps)
 
 
-def _registers(sweep: Sweep) -> int:
-  """Returns how many registers each value of a sweep spans."""
-  return 2
+def _width(sweep: Sweep, target: Target) -> int:
+  """Returns a vector's length. Several registers' worth hides latency."""
+  sizes = [x.dtype.itemsize for x in sweep.varying if x.dtype.kind == "f"]
+  streams = len(sweep.writes) + sum(x.name == "load" for x in sweep.varying)
+  if any(x.name in ("div", "rem") and x.dtype.kind != "f" for x in sweep.varying):
+    # Integers are divided as float64, with many temporaries.
+    sizes, streams = [8], streams + _FEW_STREAMS
+  registers = 4 if streams <= _FEW_STREAMS else 2
+  if streams >= target.registers:
+    registers = 1
+  return registers * target.vector_bytes // max(sizes, default=4)
 
 
 def _walk(sweep: Sweep, target: Target) -> Walk:
   if not sweep.ranges:
     return Walk(sweep, (), ())
-  sizes = [x.dtype.itemsize for x in sweep.varying if x.dtype.kind == "f"]
-  width = _registers(sweep) * target.vector_bytes // max(sizes, default=4)
+  width = _width(sweep, target)
   *outer, last = sweep.ranges
   return Walk(sweep, tuple(outer), (last,), min(width, last.size))
 
