@@ -76,6 +76,14 @@ class TestCase(parameterized.TestCase):
       a, e = (np.asarray(v).astype(np.float64) for v in (a, e))
       np.testing.assert_allclose(a, e, rtol=rtol, atol=atol, err_msg=where)
 
+  def compilations(self):
+    """Returns a function that counts what XLA compiles from now on."""
+    events = []
+    listen = lambda name, *_, **__: events.append(name)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    self.addCleanup(jax.monitoring.unregister_event_duration_listener, listen)
+    return lambda: sum("backend_compile" in name for name in events)
+
   def assert_runs_on(self, implementation, fn, *args):
     """Checks that `fn` has jax_ext ops, and that all use this back end."""
     report = explain.explain(fn, *args)

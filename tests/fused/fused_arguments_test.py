@@ -78,13 +78,6 @@ _ROUTES = dict(
 
 
 class ObjectsTest(test_util.TestCase):
-  def compilations(self):
-    events = []
-    listen = lambda name, *_, **__: events.append(name)
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    self.addCleanup(jax.monitoring.unregister_event_duration_listener, listen)
-    return lambda: sum("backend_compile" in name for name in events)
-
   @parameterized.product(route=list(_ROUTES), kind=[Box, NamedBox])
   def test_an_objects_arrays_are_never_stale(self, route, kind):
     box = kind(jnp.array([2.0, 2]))

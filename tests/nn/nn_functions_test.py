@@ -1,4 +1,4 @@
-"""`softmax`, `logsumexp`, `cross_entropy` and `dropout`."""
+"""The softmaxes, `logsumexp`, `cross_entropy` and `dropout`."""
 
 import functools
 
@@ -47,7 +47,7 @@ class SoftmaxTest(Base):
     where = self.rng.random((5, 33)) < 0.7
     where[0] = where[:, 0] = True
     masked = np.where(where, np.float64(self.x), -INF)
-    for name in "softmax", "logsumexp":
+    for name in "softmax", "log_softmax", "logsumexp":
       options = dict(axis=axis, where=where)
       ours = functools.partial(
         getattr(nn, name), **options, implementation=implementation
@@ -67,7 +67,7 @@ class SoftmaxTest(Base):
       [[-INF, 0, 0], [-INF] * 3, [INF, 0, 1], [NAN, 0, 1], [1e13, 7e13, 3e13]]
     )
     for where in None, np.array([False, True, True]), np.array(False):
-      for name in "softmax", "logsumexp":
+      for name in "softmax", "log_softmax", "logsumexp":
         self.assert_close(
           getattr(nn, name)(x, -1, where=where, implementation=implementation),
           getattr(jax.nn, name)(x, -1, where=where),
@@ -76,14 +76,55 @@ class SoftmaxTest(Base):
 
   @each_back_end
   def test_an_unused_row_of_minus_infinity_adds_nothing(self, implementation):
-    scores = lambda w: np.float32([[1, 2], [3, 4]]) * w + np.array([[0], [-INF]])
+    scores = lambda w: (
+      np.float32([[1, 2], [3, 4]]) * w + np.array([[0], [-INF]])
+    )
     for function, expected in [
       (nn.logsumexp, [0.268941, 1.462117]),
       (nn.softmax, [0.196612, -0.393224]),
     ]:
       own = functools.partial(function, axis=-1, implementation=implementation)
       loss = lambda w, own=own: own(scores(w)).ravel()[0]
-      self.assert_close(jax.grad(loss)(jnp.ones(2)), np.array(expected), atol=1e-6)
+      self.assert_close(
+        jax.grad(loss)(jnp.ones(2)), np.array(expected), atol=1e-6
+      )
+
+  @each_back_end
+  def test_where_broadcasts_x(self, implementation):
+    x, where = [[1.0, 2]], [[True, True], [True, False]]
+    y = nn.softmax(x, where=where, implementation=implementation)
+    self.assert_close(y, np.array([[0.268941, 0.731059], [1, 0]]), atol=1e-6)
+    y = nn.logsumexp(x, 0, where=where, implementation=implementation)
+    self.assert_close(y, np.array([1 + np.log(2), 2]), **CLOSE)
+
+  @each_back_end
+  def test_scaled_scores_are_not_contracted(self, implementation):
+    run = jax.jit(lambda s, k: nn.softmax(s * k, implementation=implementation))
+    y = run(np.float32([[1e14, 2e14]]), np.float32(0.3))
+    self.assert_close(y, np.array([[0, 1]]))
+
+  @parameterized.product(
+    implementation=[backend.NAME, None], axis=[-1, 0], return_sign=[False, True]
+  )
+  def test_weighted_terms(self, implementation, axis, return_sign):
+    b = self.rng.standard_normal((5, 33), np.float32).round(1)
+    ours = lambda x: nn.logsumexp(
+      x, axis, b, True, return_sign, implementation=implementation
+    )
+    expected = scipy.special.logsumexp(
+      np.float64(self.x), axis, b, True, return_sign
+    )
+    self.assert_close(ours(self.x), expected, atol=2e-4)
+
+  def test_weighted_terms_at_the_edges_as_in_jax(self):
+    x = np.float32([[INF, 0], [INF, INF], [NAN, 1], [1, 1], [-INF, -INF]])
+    b = np.float32([[-1, 1], [1, -1], [0, 1], [1, -1], [1, 1]])
+    for args in (x, 1, b), (x, 1, b, False, True), (x[3] * 1j, 0, b[1] - 2):
+      np.testing.assert_allclose(
+        nn.logsumexp(*args), jax.nn.logsumexp(*args), rtol=1e-6
+      )
+    gradient = jax.grad(lambda b: nn.logsumexp(np.log([1.0, 3]), b=b))
+    self.assert_close(gradient(jnp.ones(2)), np.array([0.25, 0.75]), **CLOSE)
 
   @each_back_end
   def test_masked_nan_reaches_no_gradient(self, implementation):
@@ -160,6 +201,72 @@ class CrossEntropyTest(Base):
       **CLOSE,
     )
 
+  @parameterized.product(
+    implementation=[backend.NAME, None],
+    axis=[-1, 1, (2, 1)],
+    mask=[None, "classes", "examples"],
+  )
+  def test_axes_and_masks_as_in_optax(self, implementation, axis, mask):
+    shape = self.x.sum(axis).shape
+    labels = self.rng.integers(5, size=shape)
+    where = (
+      mask
+      and self.rng.random(shape if mask == "examples" else (4, 5, 33)) < 0.6
+    )
+    theirs = with_gradient(
+      lambda x: optax.softmax_cross_entropy_with_integer_labels(
+        x, labels, axis, where
+      )
+    )
+    ours = with_gradient(
+      lambda x: nn.cross_entropy(
+        x, labels, axis, where, implementation=implementation
+      )
+    )
+    if mask == "examples" and axis == (2, 1):  # Optax cannot reshape this one.
+      whole = jnp.broadcast_to(where[:, None, None], self.x.shape)
+      actual, where = ours(self.x), whole
+    else:
+      actual = ours(self.x)
+    (y, (gradient,)) = theirs(self.x)
+    self.assert_close(actual, (y, (np.nan_to_num(gradient),)), atol=1e-5)
+
+  @each_back_end
+  def test_ignored_labels_and_smoothing(self, implementation):
+    labels, x = self.labels.copy(), self.x.copy()
+    labels[0], x[0] = -1, NAN
+    where = np.arange(33) < 30
+    labels[labels >= 30] = 0
+    target = 0.9 * np.eye(33)[labels] + 0.1 * where / 30
+    logs = scipy.special.log_softmax(np.where(where, np.float64(x), -INF), -1)
+    expected = -(target * np.where(where, logs, 0)).sum(-1)
+    slope = np.exp(logs) - target
+    expected[0] = slope[0] = 0
+    ours = lambda x, share: nn.cross_entropy(
+      x,
+      labels,
+      where=where[None, None],
+      ignore_index=-1,
+      label_smoothing=share,
+      implementation=implementation,
+    )
+    self.assert_close(ours(x, 0.1), expected, **CLOSE)
+    gradient = jax.jit(jax.grad(lambda *a: ours(*a).sum()))
+    self.assert_close(gradient(x, 0.1), slope, **CLOSE)
+
+  def test_small_examples_of_the_options(self):
+    x = [[1.0, 2, 3]]
+    y = nn.cross_entropy(x, [0], where=[[True, True, False]])
+    self.assert_close(y, np.array([1.313262]), atol=1e-6)
+    y = nn.cross_entropy(
+      x, np.uint32([2]), ignore_index=-100, label_smoothing=1
+    )
+    self.assert_close(y, scipy.special.logsumexp(x, -1) - 2, **CLOSE)
+    y = nn.cross_entropy([[0, -INF]], [0], label_smoothing=jnp.zeros(()))
+    self.assert_close(y, np.zeros(1))
+    with self.assertRaisesRegex(ValueError, "label_smoothing=2 must be"):
+      nn.cross_entropy(x, [0], label_smoothing=2)
+
   def test_narrow_labels_and_many_classes(self):
     x = np.arange(300, dtype=np.float32)
     self.assert_close(
@@ -209,6 +316,14 @@ class DropoutTest(Base):
       self.assert_close(function(0), (x, np.ones(3)))
       self.assert_close(function(1.0), (np.zeros(3), np.zeros(3)))
       self.assertEqual(function(0.5)[0].dtype, jnp.bfloat16)
+
+  def test_a_new_rate_compiles_nothing(self):
+    key, x = jax.random.key(0), jnp.ones(8)
+    nn.dropout(key, x, 0.1)
+    count = self.compilations()
+    for rate in 0.2, 0.3, 0.4:
+      nn.dropout(key, x, rate)
+    self.assertEqual(count(), 0)
 
   def test_vmap_over_keys(self):
     keys = jax.random.split(jax.random.key(0), 4)

@@ -3,6 +3,7 @@ py_library(
     srcs = glob(["*.py"]),
     visibility = ["//jax_ext:__subpackages__"],
     deps = [
+        "//jax_ext/_src:compat",
         "//jax_ext/_src/fused",
         "//jax_ext/_src/prims",
     ],

@@ -13,6 +13,8 @@ FLOATS = tuple(
 
 
 def as_array(op: str, name: str, value: Any, dtype: Any = None) -> jax.Array:
+  if dtype is None and isinstance(value, jax.Array):
+    return value
   try:
     return jnp.asarray(value, dtype)
   except (TypeError, ValueError):

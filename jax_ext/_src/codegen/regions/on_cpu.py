@@ -98,7 +98,9 @@ def _width(sweep: Sweep, target: Target) -> int:
   """Returns a vector's length. Several registers' worth hides latency."""
   sizes = [x.dtype.itemsize for x in sweep.varying if x.dtype.kind == "f"]
   streams = len(sweep.writes) + sum(x.name == "load" for x in sweep.varying)
-  if any(x.name in ("div", "rem") and x.dtype.kind != "f" for x in sweep.varying):
+  if any(
+    x.name in ("div", "rem") and x.dtype.kind != "f" for x in sweep.varying
+  ):
     # Integers are divided as float64, with many temporaries.
     sizes, streams = [8], streams + _FEW_STREAMS
   registers = 4 if streams <= _FEW_STREAMS else 2

@@ -1,0 +1,87 @@
+"""What the functions that are regions share."""
+
+from collections.abc import Callable, Sequence
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import compat
+from ..fused import api
+from ..fused import primitive
+from ..prims import arguments
+
+Axis = int | Sequence[int] | None
+
+
+def compiled(*static: str) -> Callable[..., Any]:
+  """Makes an eager call of a function one dispatch."""
+  return functools.partial(
+    jax.jit, static_argnames=(*static, "implementation"), inline=compat.INLINE
+  )
+
+
+@functools.cache
+def region(function: Callable[..., Any], implementation: Any) -> Any:
+  name = function.__name__.removeprefix("_")
+  options = primitive.Options(name, name, implementation)
+  return api.make_region(function, options, strict=False)
+
+
+def inexact(x: jax.Array) -> jax.Array:
+  return x if jnp.issubdtype(x.dtype, jnp.inexact) else x * 1.0
+
+
+def widened(x: jax.Array) -> jax.Array:
+  return x.astype(np.float32) if x.dtype.itemsize < 4 else x
+
+
+def check_axes(op: str, axis: Axis, shape: Sequence[int]) -> tuple[int, ...]:
+  """Returns the axes that `axis` names, counted from 0, in the order given."""
+  rank = len(shape)
+  if axis is None:
+    return tuple(range(rank))
+  given = axis if isinstance(axis, tuple | list | range) else [axis]
+  axes = [arguments.as_int(op, "axis", a) for a in given]
+  valid = dict.fromkeys(a % rank for a in axes if -rank <= a < rank)
+  if len(valid) != len(axes):
+    raise ValueError(
+      f"{op}: axis={axis} must name distinct axes of an array of shape {shape}."
+    )
+  return tuple(valid)
+
+
+def common_shape(op: str, name: str, x: jax.Array, shape: Any) -> Any:
+  try:
+    return jnp.broadcast_shapes(x.shape, shape)
+  except (TypeError, ValueError):
+    raise ValueError(
+      f"{op}: {name} is {x.dtype}{list(x.shape)}, which does not broadcast "
+      f"with the shape {shape}."
+    ) from None
+
+
+def as_mask(op: str, where: Any) -> jax.Array:
+  where = arguments.as_array(op, "where", where)
+  if where.dtype != bool:
+    raise ValueError(
+      f"{op}: where is {where.dtype}{list(where.shape)}, but must be bool."
+    )
+  return where
+
+
+def is_trailing(axes: Sequence[int], shape: Sequence[int]) -> bool:
+  """Whether no longer axis than 1 that is kept follows one of `axes`."""
+  first = min(axes, default=len(shape))
+  return all(n == 1 or i in axes for i, n in enumerate(shape) if i > first)
+
+
+def check_share(op: str, name: str, value: Any) -> None:
+  """Checks for one number from 0 to 1, as far as it is known."""
+  is_number = isinstance(value, int | float)
+  shape = () if is_number else arguments.as_array(op, name, value).shape
+  traced = isinstance(value, jax.core.Tracer)
+  if shape or not (traced or 0 <= np.asarray(value) <= 1):
+    raise ValueError(f"{op}: {name}={value} must be one number from 0 to 1.")
