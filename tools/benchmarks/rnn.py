@@ -1,4 +1,4 @@
-"""Times the RNN on CPU beside Flax, `lax.scan`, PyTorch and ONNX Runtime."""
+"""Times the RNN on CPU beside Flax, `lax.scan` and other frameworks."""
 
 import argparse
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from tools.benchmarks.rnn_models import Case
 
 _HERE = pathlib.Path(__file__).parent
 _OURS = "jax_ext"
-_PEERS = ("PyTorch", "ONNX Runtime", "Flax", "scan")
+_PEERS = ("PyTorch", "ONNX Runtime", "OpenVINO", "Flax", "scan")
 
 # Batch, steps, features, hidden size, layers.
 _SHAPES = {
@@ -119,7 +119,7 @@ def compare_with_peers(args: argparse.Namespace) -> None:
   if args.peer_python:
     peer = timing.Peer(args.peer_python, _HERE / "rnn_peers.py")
   else:
-    print("PyTorch and ONNX Runtime are left out: pass --peer_python.")
+    print("The other frameworks are left out: pass --peer_python.")
   results: dict[str, dict[str, Measurement]] = {"forward": {}, "training": {}}
   peak = 0.0
   for label, case in tqdm.tqdm(_SUITES[args.suite].items(), disable=None):
@@ -145,7 +145,7 @@ def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument(
     "--peer_python",
-    help="an interpreter that has torch, onnx and onnxruntime, or some of them",
+    help="an interpreter that has some of torch, onnx, onnxruntime and openvino",
   )
   parser.add_argument("--suite", choices=[*_SUITES, "features"], default="main")
   parser.add_argument("--rounds", type=int, default=7)

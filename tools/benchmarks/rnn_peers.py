@@ -1,4 +1,4 @@
-"""PyTorch's and ONNX Runtime's RNNs, run in the user's own interpreter."""
+"""The RNNs of PyTorch, ONNX Runtime and OpenVINO, in the user's interpreter."""
 
 from collections.abc import Callable
 import importlib.util
@@ -27,13 +27,12 @@ def _torch(
   return lambda: torch.autograd.grad(model(inputs)[0].sum(), wrt)
 
 
-def _onnx_runtime(
+def _onnx_model(
   x: np.ndarray, cell: str, hidden: int, layers: int, both: bool
-) -> Callable[[], Any]:
+) -> bytes:
   from onnx import helper
   from onnx import numpy_helper
   from onnx import TensorProto
-  import onnxruntime
 
   rng = np.random.default_rng(0)
   rows = hidden * (4 if cell == "lstm" else 3)
@@ -70,12 +69,34 @@ def _onnx_runtime(
   model = helper.make_model(
     graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]
   )
+  return model.SerializeToString()
+
+
+def _onnx_runtime(model: bytes, x: np.ndarray) -> Callable[[], Any]:
+  import onnxruntime
+
   settings = onnxruntime.SessionOptions()
   settings.intra_op_num_threads = _THREADS
   # Its threads would otherwise spin on, through the next framework's turn.
   settings.add_session_config_entry("session.force_spinning_stop", "1")
-  session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+  session = onnxruntime.InferenceSession(model, settings)
   return lambda: session.run(None, {"x0": x})
+
+
+def _openvino(model: bytes, x: np.ndarray) -> Callable[[], Any]:
+  # Or it would report each use to its makers.
+  sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+  import openvino
+
+  core = openvino.Core()
+  # Where the CPU has bfloat16 instructions, it would pick those.
+  settings = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "INFERENCE_NUM_THREADS": _THREADS,
+  }
+  compiled = core.compile_model(core.read_model(model), "CPU", settings)
+  request = compiled.create_infer_request()
+  return lambda: request.infer([x], share_inputs=True, share_outputs=True)
 
 
 def prepare(
@@ -94,8 +115,12 @@ def prepare(
   runs = {}
   if importlib.util.find_spec("torch"):
     runs["PyTorch"] = _torch(x, cell, hidden, layers, bidirectional, train)
-  if not train and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-    runs["ONNX Runtime"] = _onnx_runtime(x, cell, hidden, layers, bidirectional)
+  if not train and importlib.util.find_spec("onnx"):
+    model = _onnx_model(x, cell, hidden, layers, bidirectional)
+    if importlib.util.find_spec("onnxruntime"):
+      runs["ONNX Runtime"] = _onnx_runtime(model, x)
+    if importlib.util.find_spec("openvino"):
+      runs["OpenVINO"] = _openvino(model, x)
   return runs
 
 

@@ -18,7 +18,8 @@ def _cross_entropy(
   logits: jax.Array, labels: jax.Array, where: Any, counts: Any, smoothing: Any
 ) -> jax.Array:
   """`where` selects classes and `counts` examples. The last three may be None."""
-  wide, classes = regions.widened(logits), logits.shape[-1]
+  wide = regions.widened(logits)
+  classes: Any = logits.shape[-1]
   labels = jnp.where(labels < 0, labels + classes, labels)[..., None]
   if counts is not None:
     # Whatever an example that does not count holds, it reaches no gradient.
