@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 
 from absl.testing import parameterized
@@ -43,6 +44,10 @@ def _every_fusable_operation(x):
   for test in (x < 1, x <= 2, x > 3, x == 4, x != 5):
     y = jnp.where(test, y, 0.5) + test.astype(F32)
   return jnp.tanh(y)
+
+
+def _exact_gelu(x):
+  return x * np.vectorize(math.erfc)(-x * 0.5**0.5) / 2
 
 
 class CompiledMatmulTest(h100.TestCase):
@@ -150,6 +155,29 @@ class CompiledMatmulTest(h100.TestCase):
     self.assertEqual(op.implementation, "xla" if reason else "gpu")
     if reason:
       self.assertRegex(op.declined["gpu"], reason)
+
+  def test_long_products_of_few_tiles_are_left_to_xla(self):
+    (op,) = jax_ext.explain(
+      _matmul, *h100.place(_types(256, 256, 65_536, BF16, BF16))
+    ).ops
+    self.assertIn("too few tiles", op.declined["gpu"])
+    # Here only the weights' gradient is such a product.
+    loss = lambda *x: _matmul(*x).astype(F32).var()
+    types = h100.place(_types(65_536, 256, 256, BF16, BF16))
+    text = jax.jit(jax.grad(loss, (0, 1))).lower(*types).as_text()
+    self.assertEqual(text.count("custom_call @mosaic_gpu"), 2)
+    self.assertEqual(text.count("dot_general"), 1)
+
+  @parameterized.parameters(
+    (jax.nn.gelu, problems.ACTIVATIONS["gelu"]),
+    (functools.partial(jax.nn.gelu, approximate=False), _exact_gelu),
+    (lambda x: x * (jax.lax.erf(x * 0.5**0.5) + 1) / 2, _exact_gelu),
+    (lambda x: x * (1 - jax.lax.erf(-x * 0.5**0.5)) / 2, _exact_gelu),
+  )
+  def test_gelu_keeps_its_relative_accuracy_below_zero(self, gelu, exact):
+    x = np.linspace(-6, 6, 1001, dtype=np.float32)
+    in_kernel = functools.partial(activations.apply_in_kernel, gelu)
+    self.assert_close(in_kernel(x), exact(np.float64(x)), rtol=1e-5)
 
   def test_rewritten_activation_keeps_its_values(self):
     x = jnp.linspace(-100, 100, 2001)

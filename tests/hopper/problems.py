@@ -11,7 +11,7 @@ E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 
 
 def _sigmoid(x):
-  return (1 + np.tanh(x / 2)) / 2
+  return np.exp(-np.logaddexp(0, -x))
 
 
 ACTIVATIONS = {

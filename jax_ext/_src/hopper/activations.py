@@ -19,11 +19,39 @@ _NAMED: dict[str, Activation] = {
 }
 
 _CALLS = {"custom_jvp_call", "custom_vjp_call", "jit"}
+# erfc(x) exp(x^2) / t as a polynomial in t = 1 / (1 + x / 2), interpolated at
+# Chebyshev points for x from 0 to 11. In float32 it is within 3e-7, relative.
+_ERFC = (
+  *(0.282088604, 0.282254312, 0.245118951, 0.186178531, 0.0519155164),
+  *(0.0444466678, -0.039420179, -0.268078239, 0.36501811, -0.183982383),
+  0.0344601106,
+)
+
+
+def _erfc(x: jax.Array) -> jax.Array:
+  t = 1 / (1 + lax.abs(x) / 2)
+  tail = t * _ERFC[-1]
+  for coefficient in _ERFC[-2::-1]:
+    tail = t * (tail + coefficient)
+  tail *= lax.exp(-x * x)
+  return lax.select(x < 0, 2 - tail, tail)
+
+
+def _logistic(x: jax.Array) -> jax.Array:
+  return 1 / (1 + lax.exp(-x))
+
+
 # Pallas has no rule for these, but has for what they are made of.
 _REWRITES: dict[str, Activation] = {
   "copy": lambda x: x,
-  "erfc": lambda x: 1 - lax.erf(x),
-  "logistic": lambda x: 1 / (1 + lax.exp(-x)),
+  "erfc": _erfc,
+  "logistic": _logistic,
+}
+# 1 + f(x) for odd functions. As written it cancels where f is near -1, and the
+# hardware's error in tanh would exceed a GELU's value.
+_ONE_PLUS: dict[str, Activation] = {
+  "erf": lambda x: _erfc(-x),
+  "tanh": lambda x: 2 * _logistic(2 * x),
 }
 _FUSED = {
   *_REWRITES,
@@ -88,13 +116,28 @@ def declines(activation: Activation) -> str | None:
   return None
 
 
+def _added_to_one(eqn: core.JaxprEqn) -> core.Var | None:
+  """Returns the `x` of `1 + x`, `x + 1` or `1 - x`."""
+  orders = {"add": (eqn.invars, eqn.invars[::-1]), "sub": (eqn.invars,)}
+  for one, x in orders.get(eqn.primitive.name, ()):
+    if isinstance(one, core.Literal) and one.val == 1:
+      return x if isinstance(x, core.Var) else None
+  return None
+
+
 def _evaluate(closed: core.ClosedJaxpr, *args: Any) -> list[Any]:
   jaxpr = closed.jaxpr
   values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args]))
   read = lambda v: v.val if isinstance(v, core.Literal) else values[v]
+  odd = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive.name in _ONE_PLUS}
   for eqn in jaxpr.eqns:
     name, operands = eqn.primitive.name, list(map(read, eqn.invars))
-    if name in _CALLS:
+    if (term := _added_to_one(eqn)) in odd:
+      x = read(odd[term].invars[0])
+      results = [
+        _ONE_PLUS[odd[term].primitive.name](-x if name == "sub" else x)
+      ]
+    elif name in _CALLS:
       inner = eqn.params["jaxpr" if name == "jit" else "call_jaxpr"]
       results = _evaluate(inner, *operands)
     elif name in _REWRITES:

@@ -55,6 +55,13 @@ def multiprocessors() -> int:
   )
 
 
+def _declines_default(a: Any, b: Any, *_: Any, **__: Any) -> str | None:
+  (m, k), n = a.shape, b.shape[1]
+  if plan_lib.has_few_tiles(m, n, k, multiprocessors()):
+    return "the result has too few tiles to fill the GPU, and XLA can split K"
+  return None
+
+
 def _pad_rows(x: jax.Array, multiple: int) -> jax.Array:
   extra = -x.shape[-1] % multiple
   return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
@@ -141,6 +148,16 @@ def _save(
   return result.astype(out_dtype), saved
 
 
+def _gradient(
+  a: jax.Array, b: jax.Array, dtype: np.dtype, *, a_along_k: bool
+) -> jax.Array:
+  """Returns `a @ b.T` if `a_along_k`, and otherwise `a.T @ b`."""
+  left, right = (a, b.T) if a_along_k else (a.T, b)
+  if _declines_default(left, right):
+    return reference.matmul(left, right, None, activation=None, out_dtype=dtype)
+  return _product(a, b, dtype, a_along_k=a_along_k, b_along_k=a_along_k)[0]
+
+
 def _backward(
   saved: Sequence[jax.Array],
   operands: Any,
@@ -160,11 +177,9 @@ def _backward(
   rounded = delta.astype(half)
   gradients: list[jax.Array | None] = [None, None, None]
   if wanted[0]:
-    (gradients[0],) = _product(rounded, b.astype(half), a.dtype, b_along_k=True)
+    gradients[0] = _gradient(rounded, b.astype(half), a.dtype, a_along_k=True)
   if wanted[1]:
-    (gradients[1],) = _product(
-      a.astype(half), rounded, b.dtype, a_along_k=False
-    )
+    gradients[1] = _gradient(a.astype(half), rounded, b.dtype, a_along_k=False)
   if wanted[2]:
     gradients[2] = delta.sum(0).astype(bias.dtype)
   return gradients
@@ -179,4 +194,5 @@ KERNEL = kernels.Kernel(
   residual_sharding=lambda *_, activation, **__: "m n" if activation else "",
   declines=_declines,
   declines_device=_declines_device,
+  declines_default=_declines_default,
 )

@@ -24,6 +24,9 @@ _OPERAND_BOXES = 227 * 1024 // (BOX_ROWS * BOX_BYTES) - CONSUMERS * OUT_SLOTS
 _BAND_ROWS = 2048
 # What a tile costs besides its columns, in columns: narrow ones reread A more.
 _TILE_OVERHEAD = 48
+_TILE_WIDTHS = (256, 128, 64)
+# An estimate: below this, a tile takes about as long as a launch.
+_LONG_K = 512
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -105,6 +108,15 @@ class Plan:
     return row * TILE_M, lax.div(within, height) * self.tile_n
 
 
+def has_few_tiles(m: int, n: int, k: int, multiprocessors: int) -> bool:
+  """Whether a long product would leave most of the chip idle.
+
+  A block takes a tile through all of K. cuBLAS splits K among blocks.
+  """
+  tiles = ceil_div(m, TILE_M) * ceil_div(n, _TILE_WIDTHS[-1])
+  return k >= _LONG_K and tiles <= multiprocessors // 4
+
+
 def choose(**problem: Any) -> Plan:
   """Returns the plan that should finish first, given all other fields."""
   plans = [
@@ -114,7 +126,7 @@ def choose(**problem: Any) -> Plan:
       cluster=cluster,
       stages=_OPERAND_BOXES // (CONSUMERS + tile_n // BOX_ROWS),
     )
-    for tile_n in (256, 128, 64)
+    for tile_n in _TILE_WIDTHS
     for cluster in (2, 1)
   ]
   # Promoting needs two accumulators, and there is room for 256 columns.
