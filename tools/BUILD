@@ -12,7 +12,7 @@ config_setting(
 
 py_library(
     name = "gpu_report",
-    srcs = ["gpu_report.py"],
+    srcs = ["gpu_report.py"] + glob(["report/*.py"]),
 )
 
 # No platform has it. The one in @platforms would download a repository.

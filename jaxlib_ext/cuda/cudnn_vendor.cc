@@ -6,6 +6,7 @@
 #include <cuda.h>
 #include <cudnn.h>
 
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -101,10 +102,18 @@ cudnnMathType_t MathType(const RnnProblem& p) {
 
 // The persistent kernels for small states run a whole sequence in one launch.
 // They take no lengths or projection, and a larger state only in inference.
-cudnnRNNAlgo_t Algorithm(const RnnProblem& p) {
+cudnnRNNAlgo_t PreferredAlgorithm(const RnnProblem& p) {
+  // The benchmark times each.
+  if (const char* setting = std::getenv("JAX_EXT_CUDNN_ALGORITHM")) {
+    const std::string name = setting;
+    if (name == "standard") return CUDNN_RNN_ALGO_STANDARD;
+    if (name == "static" && !p.has_lengths) {
+      return CUDNN_RNN_ALGO_PERSIST_STATIC;
+    }
+  }
   const int64_t limit = (p.training ? 128 : 192) * (p.gates() == 1 ? 2 : 1);
   const bool fits = p.hidden_size <= limit && !p.has_lengths && !p.proj_size &&
-                    (p.dtype == DType::kF32 || p.dtype == DType::kF16);
+                    p.dtype != DType::kF64;
   return fits ? CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H : CUDNN_RNN_ALGO_STANDARD;
 }
 
@@ -114,14 +123,14 @@ class CudnnNetwork : public Network {
                const RnnProblem& problem)
       : api_(api), handle_(handle), stream_(stream), p_(problem) {}
 
-  Status Describe() {
+  Status Describe(cudnnRNNAlgo_t algorithm) {
     // cuDNN spells "no projection" as one of the hidden size.
     if (p_.proj_size >= p_.hidden_size) {
       return Status::Unsupported(
           "cuDNN needs proj_size to be less than hidden_size");
     }
     CALL(cudnnCreateRNNDescriptor, rnn_.out());
-    CALL(cudnnSetRNNDescriptor_v8, rnn_, Algorithm(p_),
+    CALL(cudnnSetRNNDescriptor_v8, rnn_, algorithm,
          kModes[static_cast<int>(p_.cell)],
          p_.has_bias ? CUDNN_RNN_DOUBLE_BIAS : CUDNN_RNN_NO_BIAS,
          p_.bidirectional ? CUDNN_BIDIRECTIONAL : CUDNN_UNIDIRECTIONAL,
@@ -239,13 +248,25 @@ class CudnnSession : public Session {
 
   Status Describe(const RnnProblem& problem,
                   std::unique_ptr<Network>* network) override {
+    const cudnnRNNAlgo_t preferred = PreferredAlgorithm(problem);
+    const Status status = Describe(problem, preferred, network);
+    // What the persistent kernels take, biases for one, varies by release.
+    if (status.code == Status::kUnsupported &&
+        preferred != CUDNN_RNN_ALGO_STANDARD) {
+      return Describe(problem, CUDNN_RNN_ALGO_STANDARD, network);
+    }
+    return status;
+  }
+
+ private:
+  Status Describe(const RnnProblem& problem, cudnnRNNAlgo_t algorithm,
+                  std::unique_ptr<Network>* network) {
     auto made = std::make_unique<CudnnNetwork>(api_, handle_, stream_, problem);
-    JAX_EXT_GPU_TRY(made->Describe());
+    JAX_EXT_GPU_TRY(made->Describe(algorithm));
     *network = std::move(made);
     return {};
   }
 
- private:
   const Api& api_;
   const CUstream stream_;
   Owned<cudnnHandle_t, cudnnStatus_t> handle_{api_.cudnnDestroy};

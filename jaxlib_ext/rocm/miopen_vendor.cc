@@ -5,6 +5,8 @@
 #include <hip/hip_runtime_api.h>
 #include <miopen/miopen.h>
 
+#include <algorithm>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -83,7 +85,14 @@ constexpr int kGates[][4] = {{0, 1, 3, 2}, {1, 0, 2}, {0}, {0}};
 
 // Past this many steps over all rows, some GPUs are reported to add biases
 // wrongly.
-constexpr int64_t kMaxStepsWithBias = 65536;
+constexpr int64_t kMaxStepsWithBias = 65535;
+
+// Before ROCm 7.14, MIOpen is reported to index its scratch space with an int.
+Status FitsAnInt(double elements) {
+  if (elements <= std::numeric_limits<int>::max()) return {};
+  return Status::Unsupported(
+      "MIOpen's scratch space would have 2^31 elements or more");
+}
 
 Status Supports(const RnnProblem& p) {
   if (p.dtype != DType::kF32 && p.dtype != DType::kF16) {
@@ -96,7 +105,10 @@ Status Supports(const RnnProblem& p) {
         std::to_string(kMaxStepsWithBias) + ", and it is " +
         std::to_string(p.steps * p.batch));
   }
-  return {};
+  // The sizes that it reports may have overflowed already.
+  const int per_unit = p.cell == Cell::kLstm ? 6 : p.cell == Cell::kGru ? 4 : 1;
+  return FitsAnInt(1.0 * per_unit * p.pseudo_layers() * p.steps * p.batch *
+                   p.hidden_size);
 }
 
 class MiopenNetwork : public Network {
@@ -125,8 +137,10 @@ class MiopenNetwork : public Network {
     size_t unused = 0;
     CALL(miopenGetRNNTempSpaceSizes, handle_, rnn_, x_, mode_,
          &sizes_.workspace, &unused);
-    return CHECKED(miopenGetRNNTempSpaceSizes, handle_, rnn_, x_,
-                   miopenRNNTraining, &unused, &sizes_.reserve);
+    CALL(miopenGetRNNTempSpaceSizes, handle_, rnn_, x_, miopenRNNTraining,
+         &unused, &sizes_.reserve);
+    return FitsAnInt(std::max(sizes_.workspace, sizes_.reserve) /
+                     SizeOf(p_.dtype));
   }
 
   SpaceSizes sizes() const override { return sizes_; }

@@ -17,7 +17,10 @@ py_library(
         "double.py",
         "double_suite.py",
     ],
-    deps = [":vendor_contract"],
+    deps = [
+        ":vendor_contract",
+        "//jax_ext:main",
+    ],
 )
 
 jax_ext_test(

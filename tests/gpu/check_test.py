@@ -18,14 +18,14 @@ from jax_ext._src.check import compare
 from tests import test_util
 
 
-def _planted(fault):
+def _planted(fault, backend="cpu"):
   """Returns a case whose fast back end applies `fault` to the right answer."""
 
   def function(x, implementation):
     return jnp.sin(x) if implementation == "xla" else fault(jnp.sin(x))
 
   ones = lambda: (np.ones(3, np.float32),)
-  return cases.Case("planted", {"cpu": "cpu"}, function, ones)
+  return cases.Case("planted", {"cpu": backend}, function, ones)
 
 
 def _raise(y):
@@ -62,6 +62,16 @@ class CheckTest(test_util.TestCase):
       self.assertEqual(command.main(["check"]), 1)
     self.assertIn(f"FAILED: {detail}", output.getvalue())
     self.assertIn("0 ok, 0 declined, 1 failed", output.getvalue())
+
+  @parameterized.parameters((1, True), (2, False))
+  def test_it_names_the_switch_once_a_back_end_passes(self, factor, passes):
+    case = _planted(lambda y: y * factor, "cudnn")
+    with (
+      contextlib.redirect_stdout(io.StringIO()) as output,
+      mock.patch.object(cases, "CASES", [case]),
+    ):
+      command.main(["check"])
+    self.assertEqual("set JAX_EXT_ALLOW=cudnn" in output.getvalue(), passes)
 
   def test_a_back_end_that_declines_gives_its_reason(self):
     outcome = compare.compare(cases.CASES[0], "cudnn", jax.devices("cpu")[0])

@@ -1,6 +1,8 @@
 """The "cudnn" back end on a host double of cuDNN."""
 
 import functools
+import os
+from unittest import mock
 
 from absl.testing import parameterized
 import jax
@@ -18,6 +20,10 @@ class CudnnContractTest(double_suite.OnDouble, vendor_contract.VendorContract):
 
   def test_a_half_state_sticks(self):
     self.assertEqual(self.count_ones(512, jnp.bfloat16, jnp.bfloat16), 256)
+
+  def test_bfloat16_runs_in_float32_where_the_release_lacks_it(self):
+    with self.double.acting_oldest():
+      self.assertEqual(self.count_ones(513, jnp.bfloat16, jnp.bfloat16), 513)
 
   def test_projection_in_float64(self):
     self.may_decline = False
@@ -50,16 +56,23 @@ class CudnnTest(double_suite.DoubleSuite):
       self.assertIn(expected, self.descriptor(run, *self.network()))
 
   @parameterized.parameters(
-    (128, True, None, "persistent"),
-    (129, True, None, "standard"),
-    (129, False, None, "persistent"),
-    (8, False, [1], "standard"),
+    (128, True, None, "small_h", {}),
+    (129, True, None, "standard", {}),
+    (129, False, None, "small_h", {}),
+    (8, False, [1], "standard", {}),
+    (8, True, None, "standard", {"bias": False}),
+    (8, True, None, "small_h", {"dtype": "bfloat16"}),
   )
-  def test_algorithm(self, hidden_size, train, lengths, expected):
+  def test_algorithm(self, hidden_size, train, lengths, expected, features):
     loss = functools.partial(self.loss, lengths=lengths)
-    args = self.network(batch=1, steps=1, hidden_size=hidden_size)
+    args = self.network(batch=1, steps=1, hidden_size=hidden_size, **features)
     notes = self.descriptor(jax.grad(loss) if train else loss, *args)
     self.assertIn(expected, notes)
+
+  @parameterized.parameters("standard", "static")
+  def test_the_benchmark_can_pick_the_algorithm(self, name):
+    with mock.patch.dict(os.environ, JAX_EXT_CUDNN_ALGORITHM=name):
+      self.assertIn(name, self.descriptor(self.loss, *self.network()))
 
   def test_inference_has_no_reserve_space(self):
     problem = double_suite.PROBLEM._replace(training=False)

@@ -19,6 +19,8 @@ from jax_ext._src.lax_utils.make_prim import make_prim
 from jax_ext._src.rnn import primitive
 from jax_ext._src.rnn import reference
 from jax_ext._src.rnn.backends import gpu
+from jax_ext._src.rnn.backends import vendor as vendor_lib
+from jax_ext._src.rnn.backends import xla
 from tests import test_util
 
 # Not the default, so that asking the wrong device shows.
@@ -53,7 +55,7 @@ class Double:
       platform: make_prim(
         "rnn",
         reference.rnn,
-        kernels=[dataclasses.replace(kernel, platform=platform)],
+        kernels=[dataclasses.replace(kernel, platform=platform), xla.KERNEL],
         sharding=primitive._sharding,
       )
       for platform in ("cpu", real.platform)
@@ -88,6 +90,18 @@ class Double:
   def calls(self):
     """Returns the functions called, without cuda.h's version suffixes."""
     return [x.removesuffix("_v2") for x in self.log() if ":" not in x]
+
+  @contextlib.contextmanager
+  def acting_oldest(self):
+    """Makes cuDNN's double refuse what the oldest supported release does."""
+    self._library.DoubleActOldest(True)
+    self.reopen()
+    vendor_lib._plan.cache_clear()
+    try:
+      yield
+    finally:
+      self._library.DoubleActOldest(False)
+      vendor_lib._plan.cache_clear()
 
   def fail_call(self, index):
     self._library.DoubleFailCall(index)

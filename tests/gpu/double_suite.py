@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import functools
+import os
 import re
 from unittest import mock
 
 from absl.testing import parameterized
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -15,10 +17,13 @@ import numpy as np
 import jax_ext
 from jax_ext import rnn
 from jax_ext._src import diagnostics
+from jax_ext._src.check import cases as check_cases
+from jax_ext._src.check import compare
 from jax_ext._src.rnn.backends import vendor as vendor_lib
 from jax_ext._src.rnn.backends import vendor_stack
 from tests import test_util
 from tests.gpu import double
+from tests.rnn import cases
 from tests.rnn import oracle
 from tests.rnn.cases import Case
 
@@ -72,11 +77,16 @@ class DoubleSuite(OnDouble, test_util.TestCase):
     jax.block_until_ready(jitted(*args))
     return "\n".join(self.double.log())
 
+  def allow(self):
+    allowed = f"gpu, {self.vendor.name}"
+    self.enter_context(mock.patch.dict(os.environ, JAX_EXT_ALLOW=allowed))
+
   def reason(self, case):
     """Returns why the back end declines `case`."""
     args, options = case.arguments(self.rng)
     with self.assertRaisesRegex(ValueError, "cannot run this call"):
       jax_ext.explain(functools.partial(self.apply, **options), *args)
+    self.allow()
     report = jax_ext.explain(functools.partial(rnn.apply, **options), *args)
     self.assertEqual(report.ops[0].implementation, "xla")
     return report.ops[0].declined[self.vendor.name]
@@ -172,12 +182,18 @@ class DoubleSuite(OnDouble, test_util.TestCase):
         plan()
       self.assertEqual(plan(), expected)
 
-  def test_a_failure_while_planning_is_the_reason_to_decline(self):
+  def test_a_failure_while_planning_never_passes_as_declined(self):
     self.assertIsNone(self.double.vendor.unavailable())
-    self.double.reset()
-    self.double.fail_call(0)
-    with self.assertRaisesRegex(ValueError, "cannot run this call.*returned"):
-      self.apply(*self.network(steps=11))
+    self.allow()
+    for steps, run in enumerate([self.apply, rnn.apply], 11):
+      self.double.reset()
+      self.double.fail_call(0)
+      with self.assertRaisesRegex(RuntimeError, "returned"):
+        run(*self.network(steps=steps))
+    self.double.fail_call(len(self.double.calls()))
+    device = jax.devices("cpu")[0]
+    outcome = compare.compare(check_cases.CASES[0], self.vendor.name, device)
+    self.assertEqual(outcome.status, compare.FAILED)
 
   @parameterized.parameters(
     ("x", np.zeros((2, 3, 5), np.float32), r"x is F32\[2,3,5\], but must be"),
@@ -217,9 +233,46 @@ class DoubleSuite(OnDouble, test_util.TestCase):
 
   def test_none_warns_and_says_how_to_opt_in(self):
     diagnostics.warn_once.cache_clear()
-    with self.assertWarnsRegex(UserWarning, f"='{self.vendor.name}' to use it"):
-      text = self.lower(rnn.apply, *self.network())
+    name, args = self.vendor.name, self.network(steps=13)
+    ways = f"JAX_EXT_ALLOW={name} or pass implementation='{name}' to use it"
+    with self.assertWarnsRegex(UserWarning, ways):
+      text = self.lower(jax.grad(lambda *a: rnn.apply(*a)[0].sum()), *args)
     self.assertNotIn("jax_ext_", text)
+    self.assertEqual(self.double.calls(), [])  # Not even for a handle.
+
+  def test_one_switch_allows_it_for_the_whole_program(self):
+    self.allow()
+    params, x = self.network()
+    gradient = jax.grad(lambda params: rnn.apply(params, x)[0].sum())
+    self.assert_runs_on(self.vendor.name, gradient, params)
+    self.assert_close(gradient(params), jax.grad(self.loss)(params, x))
+
+  @parameterized.parameters("float16", "bfloat16")
+  def test_allowed_it_leaves_a_half_state_to_xla(self, dtype):
+    self.allow()
+    args = cases.counter(dtype=dtype), np.ones((1, 3000, 1), jnp.dtype(dtype))
+    (op,) = jax_ext.explain(rnn.apply, *args).ops
+    self.assertIn(f"keep the state in {dtype}", op.declined[self.vendor.name])
+    self.assertEqual(rnn.apply(*args)[1], 3000)
+    self.assert_runs_on(self.vendor.name, rnn.apply, cases.counter(), args[1])
+
+  def test_allowed_it_leaves_vmap_to_xla(self):
+    self.allow()
+    params, x = self.network()
+    xs = np.stack([x, -x])
+
+    def transformed(implementation):
+      y = lambda x: rnn.apply(params, x, implementation=implementation)[0]
+      gradient = lambda f: jax.grad(lambda x: jnp.sin(f(x)).sum())
+      return gradient(jax.vmap(y)), jax.vmap(gradient(y)), jax.jacrev(y)
+
+    names = "xla", "xla", self.vendor.name
+    for name, arg, ours, plain in zip(
+      names, (xs, xs, x[:, :2]), transformed(None), transformed("xla")
+    ):
+      self.assert_runs_on(name, ours, arg)
+      for run in ours, jax.jit(ours):
+        self.assert_close(run(arg), plain(arg), atol=1e-5)
 
   @parameterized.parameters(
     ("rnn_libraries", "libabsent.so", "libabsent.so: cannot open"),

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_ext
 from jax_ext._src.rnn.backends import vendor
 from tests import test_util
 from tests.gpu import double_suite
@@ -28,11 +29,18 @@ class MiopenTest(double_suite.DoubleSuite):
   @parameterized.parameters(
     (Case(proj_size=3), "no projection"),
     (Case(dtype="float64"), "only float32 and float16"),
-    (Case(batch=257, steps=256), "passes 65536, and it is 65792"),
+    (Case(batch=256, steps=256), "passes 65535, and it is 65536"),
   )
   def test_declines(self, case, reason):
     with jax.enable_x64(case.dtype == "float64"):
       self.assertIn(reason, self.reason(case))
+
+  @parameterized.parameters(2**11, 2**12)
+  def test_scratch_that_overflows_an_int_is_declined(self, batch):
+    params, _ = self.network(hidden_size=32, num_layers=4, bias=False)
+    x = jax.ShapeDtypeStruct((batch, 1024, 4), np.float32)
+    with self.assertRaisesRegex(ValueError, r"scratch space would have 2\^31"):
+      jax_ext.explain(self.apply, params, x)
 
   def test_vmap_cannot_merge_its_way_past_the_limit(self):
     params, _ = self.network()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import sys
 from unittest import mock
 
@@ -28,7 +29,16 @@ class NoGpuTest(test_util.TestCase):
     return lowered.as_text()
 
   def test_lowering_without_a_device_uses_xla(self, library):
+    self.enter_context(mock.patch.dict(os.environ, JAX_EXT_ALLOW=library.name))
     self.assertNotIn("@jax_ext_", self.lower(library, None))
+
+  def test_an_unknown_name_lists_the_known_ones(self, library):
+    setting = f"{library.name},cudnnn"
+    self.enter_context(mock.patch.dict(os.environ, JAX_EXT_ALLOW=setting))
+    with self.assertRaisesRegex(
+      ValueError, r"JAX_EXT_ALLOW=.* names \['cudnnn'\].*'cudnn', .*'miopen'"
+    ):
+      self.lower(library, None)
 
   def test_asking_by_name_gives_the_reason(self, library):
     reason = f"scratch sizes must be asked of a {library.platform} device"

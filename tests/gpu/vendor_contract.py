@@ -1,6 +1,7 @@
 """The RNN's contract as the vendors' libraries meet it, and more cases."""
 
 import dataclasses
+from unittest import mock
 
 from absl.testing import parameterized
 import jax
@@ -12,6 +13,9 @@ from tests.rnn import contract
 from tests.rnn import oracle
 from tests.rnn.cases import Case
 
+# How many times the error of XLA a library may have. It sums in another order,
+# and has its own sigmoid and tanh.
+_MARGIN = 4
 _HALF = ("float16", "bfloat16")
 
 
@@ -19,6 +23,20 @@ class VendorContract(contract.Contract):
   """One difference: with half x and half weights, the state may be half too."""
 
   may_decline = True
+  gate_tolerance = _MARGIN * contract.Contract.gate_tolerance
+
+  def check(self, case):
+    """Allows for the error that XLA has on the same device and case."""
+    errors = list(self.errors(case))
+    if all(e <= self.tolerance(case, dtype) for _, dtype, e in errors):
+      return
+    with mock.patch.object(self, "implementation", "xla"):
+      yardstick = max(
+        e for _, dtype, e in self.errors(case) if dtype.itemsize > 2
+      )
+    for what, dtype, error in errors:
+      allowed = max(self.tolerance(case, dtype), _MARGIN * yardstick)
+      self.assertLessEqual(error, allowed, (what, case, f"XLA's: {yardstick}"))
 
   def tolerance(self, case, dtype):
     if case.dtype in _HALF and case.weight_dtype in (None, case.dtype):
@@ -45,6 +63,15 @@ class VendorContract(contract.Contract):
     Case(dtype="float16", num_layers=2, dropout=0.5),
   )
   def test_what_every_library_takes(self, case):
+    self.may_decline = False
+    self.check(case)
+
+  @parameterized.parameters(
+    Case("lstm", 2, 40, 8, 256),
+    Case("gru", 2, 48, 8, 256, lengths=True),
+    Case("gru", 3, 64, 8, 64, num_layers=2),
+  )
+  def test_wide_and_long(self, case):
     self.may_decline = False
     self.check(case)
 

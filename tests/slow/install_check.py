@@ -1,5 +1,6 @@
 """Installs the package with pip in the ways that users do."""
 
+import re
 import zipfile
 
 from tests.slow import support
@@ -7,6 +8,13 @@ from tools.toolchain import environments
 
 _CACHED = f"--config-settings=bazel-flags={support.DISK_CACHE}"
 _BUILD_SDIST = "import build_backend; print(build_backend.build_sdist('.'))"
+_PLANTED = """
+import os, time
+def test_crash(): os.abort()
+def test_hang(): time.sleep(999)
+def test_wrong(): assert False
+def test_fine(): import jax_ext
+"""
 
 
 class PipCase(support.TestCase):
@@ -131,6 +139,31 @@ class VariantCheck(PipCase):
 
   def test_rocm(self):
     self.check_variant("rocm")
+
+
+class ReportCheck(PipCase):
+  def test_on_a_bare_environment_with_planted_failures(self):
+    self.make_venv()
+    self.pip("install", "--no-compile", "jax==0.11.2", "pytest", "llvmlite")
+    self.pip("wheel", "--no-deps", "-w", self.scratch, _CACHED, self.checkout)
+    self.pip("download", "--no-deps", "-d", self.scratch, "absl-py")
+    absl, wheel = sorted(self.scratch.glob("*.whl"))
+    (self.checkout / "tests/scan/planted_test.py").write_text(_PLANTED)
+    only = "--only=check$|planted|scan_cases|speech lm|benchmark (scan|fused)"
+
+    def report(*args):
+      script = self.checkout / "tools/gpu_report.py"
+      self.call(self.python, script, *args, only, succeeds=False)
+      return (self.scratch / "gpu_report.md").read_text()
+
+    self.assertIn("unfinished", report(wheel, "--seconds=3"))
+    text = report(wheel)
+    self.assertRegex(text, r"jax_ext check \| passed")
+    self.assertIn("scan_cases_test.py | not run: it needs absl", text)
+    self.assertEqual(len(re.findall(r"\| benchmark .* \| passed", text)), 3)
+    text = report(wheel, absl, "--patience=20")
+    self.assertRegex(text, r"scan_cases_test.py \| \d+ passed \|")
+    self.assertIn("| 1 CRASHED, 1 HUNG, 1 FAILED, 1 passed |", text)
 
 
 class PytestCheck(PipCase):

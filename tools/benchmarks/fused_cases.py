@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jax_ext import nn
 from jax_ext import prims
@@ -64,6 +63,12 @@ def rotary(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 def picked_log_softmax(x: jax.Array, labels: jax.Array) -> jax.Array:
   return jnp.take_along_axis(jax.nn.log_softmax(x), labels[:, None], -1)
+
+
+def cross_entropy(x: jax.Array, labels: jax.Array) -> jax.Array:
+  """As Optax computes it."""
+  chosen = jnp.take_along_axis(x, labels[:, None], -1)[:, 0]
+  return jax.nn.logsumexp(x, -1) - chosen
 
 
 def image(pixels: jax.Array, mean: jax.Array, scale: jax.Array) -> jax.Array:
@@ -164,7 +169,7 @@ def cases(n: int, implementation: str | None = None) -> dict[str, Case]:
       [x],
     ),
     "nn.cross_entropy, gradient": Case(
-      _with_gradient(optax.softmax_cross_entropy_with_integer_labels),
+      _with_gradient(cross_entropy),
       _with_gradient(own(nn.cross_entropy)),
       [x, labels],
     ),

@@ -1,7 +1,8 @@
-"""Times GPU RNN training beside a scan, jax.experimental.rnn and PyTorch."""
+"""Times GPU RNN training beside a scan, Flax, JAX's LSTM and PyTorch."""
 
 import argparse
 import dataclasses
+import importlib.util
 import pathlib
 import shutil
 from typing import Any
@@ -17,7 +18,7 @@ from tools.benchmarks import rnn_models
 from tools.benchmarks import timing
 from tools.benchmarks.rnn_models import Case
 
-_OURS = "jax_ext"
+_OURS, _LEAN = "jax_ext", "jax_ext on XLA"
 # Batch, steps, features, hidden size, layers.
 _SHAPES = {
   "rl": (32, 128, 64, 64, 1),
@@ -28,7 +29,12 @@ _SHAPES = {
 }
 _BACKENDS = {"cuda": "cudnn", "rocm": "miopen", "cpu": "cpu"}
 # Each peer's time over ours should be at least this.
-_TARGETS = {"scan": 3.0, "jax.experimental.rnn": 1.0, "PyTorch": 1 / 1.05}
+_TARGETS = {
+  "scan": 3.0,
+  "Flax": 3.0,
+  "jax.experimental.rnn": 1.0,
+  "PyTorch": 1 / 1.05,
+}
 
 
 def _experimental(case: Case) -> tuple[rnn_models.Model, Any]:
@@ -44,20 +50,25 @@ def _experimental(case: Case) -> tuple[rnn_models.Model, Any]:
 
 
 def measure(
-  case: Case, platform: str, peer: timing.Peer | None, rounds: int
+  case: Case, platform: str, peer: timing.Peer | None, args: argparse.Namespace
 ) -> dict[str, float]:
   """Returns each framework's seconds for a forward and a backward pass."""
 
-  def ours(params: rnn.Params, x: jax.Array) -> jax.Array:
-    return rnn.apply(params, x, implementation=_BACKENDS[platform])[0]
+  def ours(name: str) -> tuple[rnn_models.Model, Any]:
+    run = lambda params, x: rnn.apply(params, x, implementation=name)[0]
+    return run, case.params(dtype=args.dtype)
 
-  x = case.x()
-  models = {_OURS: (ours, case.params()), "scan": rnn_models.hoisted_scan(case)}
+  x = case.x().astype(args.dtype)
+  models = {_OURS: ours(_BACKENDS[platform]), _LEAN: ours("xla")}
   # A fast wrong answer would not count. Both sides may round to TF32.
-  got, want = (jax.jit(model)(w, x) for model, w in models.values())
-  np.testing.assert_allclose(got, want, atol=5e-3)
-  if case.cell == "lstm" and platform != "cpu":
-    models["jax.experimental.rnn"] = _experimental(case)
+  got, want = (np.float32(jax.jit(f)(w, x)) for f, w in models.values())
+  np.testing.assert_allclose(got, want, atol=5e-3 if x.itemsize > 2 else 5e-2)
+  if not args.alone:
+    models["scan"] = rnn_models.hoisted_scan(case)
+    if importlib.util.find_spec("flax"):
+      models["Flax"] = rnn_models.flax_rnn(case)
+    if case.cell == "lstm" and platform != "cpu":
+      models["jax.experimental.rnn"] = _experimental(case)
   samplers = {
     name: rnn_models.compile_model(*model, x, train=True).sampler
     for name, model in models.items()
@@ -65,7 +76,7 @@ def measure(
   if peer:
     device = "cpu" if platform == "cpu" else "cuda"  # ROCm's too, in PyTorch.
     samplers |= peer.samplers(**dataclasses.asdict(case), device=device)
-  return timing.medians(samplers, rounds=rounds, seconds=0.05)
+  return timing.medians(samplers, rounds=args.rounds, seconds=0.05)
 
 
 def _beside(seconds: dict[str, float], peer: str) -> str:
@@ -81,7 +92,13 @@ def main() -> None:
   parser.add_argument("--peer_python", help="an interpreter that has torch")
   parser.add_argument("--shapes", nargs="+", choices=_SHAPES, default=_SHAPES)
   parser.add_argument("--rounds", type=int, default=5)
+  parser.add_argument("--alone", action="store_true", help="with no peers")
+  parser.add_argument(
+    "--dtype", choices=["float32", "bfloat16"], default="float32"
+  )
   args = parser.parse_args()
+  if args.dtype != "float32" and not args.alone:
+    parser.error(f"--dtype={args.dtype} needs --alone: the peers use float32")
   peer = None
   if args.peer_python:
     if not shutil.which(args.peer_python):
@@ -90,22 +107,23 @@ def main() -> None:
     peer = timing.Peer(args.peer_python, script)
 
   platform = jax_ext.explain(lambda: None).platform
-  rows = [["Case", _OURS, *_TARGETS]]
+  rows = [["Case", _OURS, _LEAN, *_TARGETS]]
   for shape in args.shapes:
     for cell in ("lstm", "gru"):
       case = Case(cell, *_SHAPES[shape])
-      seconds = measure(case, platform, peer, args.rounds)
+      seconds = measure(case, platform, peer, args)
       rows.append(
         [
           f"{shape} {cell.upper()}",
           timing.milliseconds(seconds[_OURS]),
+          timing.milliseconds(seconds[_LEAN]),
           *(_beside(seconds, name) for name in _TARGETS),
         ]
       )
   print(
     f"jax {jax.__version__}, {_BACKENDS[platform]} on "
-    f"{jax.devices()[0].device_kind}. Training in float32, median ms, and in "
-    "brackets our speed-up:\n"
+    f"{jax.devices()[0].device_kind}. Training in {args.dtype}, median ms, and "
+    "in brackets our speed-up:\n"
   )
   print(timing.markdown_table(rows))
   if peer:

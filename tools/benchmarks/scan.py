@@ -98,7 +98,7 @@ def _medians(compiled: dict[str, _Compiled]) -> dict[str, float]:
   return timing.medians({name: x.sampler for name, x in compiled.items()})
 
 
-def _cases(names: Sequence[str], job: str) -> None:
+def _cases(names: Sequence[str], job: str, unroll: bool) -> None:
   peers = ["lax.scan", f"unroll={_UNROLL}", "associative"]
   peers += ["copy"] * (job == "forward")
   rows = [["Case", *peers, "ours", "Speed-up", "Temporaries, MB", "Compile, s"]]
@@ -108,7 +108,7 @@ def _cases(names: Sequence[str], job: str) -> None:
     args = case.arguments()
     compiled = _pair(case, job, args)
     both = list(compiled.values())
-    if _unrolls_in_time(name, job):
+    if unroll and _unrolls_in_time(name, job):
       compiled[peers[1]] = _compile(_unrolled(case, job), args)
     if case.parallel:
       compiled[peers[2]] = _compile(
@@ -223,6 +223,7 @@ def _sweep(names: Sequence[str]) -> None:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("names", nargs="*", help="the cases to run; default all")
+  parser.add_argument("--without_unroll", action="store_true", help="quicker")
   modes = parser.add_mutually_exclusive_group()
   modes.add_argument("--sweep", action="store_true", help="other sizes")
   modes.add_argument("--cells", action="store_true", help="large products")
@@ -246,7 +247,7 @@ def main() -> None:
     _sweep(options.names)
   else:
     for job in _JOBS:
-      _cases(options.names or list(known), job)
+      _cases(options.names or list(known), job, not options.without_unroll)
 
 
 if __name__ == "__main__":

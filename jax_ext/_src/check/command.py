@@ -12,6 +12,7 @@ import jaxlib
 
 from ... import __version__
 from .. import native
+from ..lax_utils import kernels
 from ..rnn.backends import vendor
 from . import cases
 from . import compare
@@ -58,17 +59,25 @@ def check() -> int:
   print()
   _print_row("Device", "Back end", "Values and gradients of", "Against xla")
   counts: collections.Counter[str] = collections.Counter()
+  by_backend = collections.defaultdict(set)
   for platform, device in devices:
     for case in cases.CASES:
       if backend := case.backends.get(platform):
         status, detail = compare.compare(case, backend, device)
         counts[status] += 1
+        by_backend[backend].add(status)
         where = f"{platform}:{device.id}"
         _print_row(where, backend, case.name, f"{status}: {detail}")
   print(
     f"\n{counts['ok']} ok, {counts['declined']} declined, "
     f"{counts[compare.FAILED]} failed, in {time.monotonic() - start:.0f} s"
   )
+  for name, statuses in by_backend.items():
+    if name != "cpu" and "ok" in statuses and compare.FAILED not in statuses:
+      print(
+        f"{name!r} passed. To make it the default for the calls that it takes, "
+        f"set {kernels.ALLOW}={name}."
+      )
   return int(counts[compare.FAILED] > 0)
 
 

@@ -6,7 +6,10 @@
 #pragma GCC visibility pop
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -37,6 +40,14 @@ namespace {
 
 constexpr auto kInjected = CUDNN_STATUS_EXECUTION_FAILED;
 constexpr auto kBadArgument = CUDNN_STATUS_BAD_PARAM;
+
+// The two releases that the double has been compared with.
+constexpr size_t kOldest = 91200, kNewest = 92900;
+size_t version = kNewest;
+
+bool Lacks(cudnnDataType_t type) {
+  return type == CUDNN_DATA_BFLOAT16 && version == kOldest;
+}
 
 std::optional<DType> ToDType(cudnnDataType_t type) {
   if (type == CUDNN_DATA_HALF) return DType::kF16;
@@ -131,7 +142,12 @@ cudnnStatus_t Destroy(T* object) {
 
 }  // namespace
 
-size_t cudnnGetVersion() { return CUDNN_VERSION; }
+extern "C" __attribute__((visibility("default"))) void DoubleActOldest(
+    bool oldest) {
+  version = oldest ? kOldest : kNewest;
+}
+
+size_t cudnnGetVersion() { return version; }
 
 const char* cudnnGetErrorString(cudnnStatus_t status) {
   if (status == kInjected) return "CUDNN_STATUS_EXECUTION_FAILED";
@@ -176,6 +192,9 @@ cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t tensor,
                                          const int* sizes, const int* strides) {
   DOUBLE_ENTER();
   DOUBLE_REQUIRE(IsLive(tensor) && ToDType(type) && rank >= 3);
+  if (std::accumulate(sizes, sizes + rank, 1.0, std::multiplies()) > INT_MAX) {
+    return CUDNN_STATUS_NOT_SUPPORTED;
+  }
   DOUBLE_REQUIRE(tensor->Set(*ToDType(type), rank, sizes, strides));
   return CUDNN_STATUS_SUCCESS;
 }
@@ -203,13 +222,18 @@ cudnnStatus_t cudnnSetRNNDescriptor_v8(
   DOUBLE_REQUIRE(math_precision ==
                  (type == CUDNN_DATA_DOUBLE ? type : CUDNN_DATA_FLOAT));
   const bool persistent = algorithm != CUDNN_RNN_ALGO_STANDARD;
-  if (proj_size > hidden_size || (persistent && type == CUDNN_DATA_DOUBLE) ||
+  if (Lacks(type) || proj_size > hidden_size ||
+      (persistent &&
+       (type == CUDNN_DATA_DOUBLE || bias == CUDNN_RNN_NO_BIAS)) ||
       (proj_size < hidden_size && (persistent || mode != CUDNN_LSTM))) {
     return CUDNN_STATUS_NOT_SUPPORTED;
   }
   const bool tf32 = type == CUDNN_DATA_FLOAT && math != CUDNN_FMA_MATH;
   doubles::Note(__func__, tf32 ? "tf32" : "no tf32");
-  doubles::Note(__func__, persistent ? "persistent" : "standard");
+  doubles::Note(__func__, !persistent ? "standard"
+                          : algorithm == CUDNN_RNN_ALGO_PERSIST_STATIC
+                              ? "static"
+                              : "small_h");
   static_cast<doubles::Model&>(*rnn) = {mode == CUDNN_LSTM       ? Mode::kLstm
                                         : mode == CUDNN_GRU      ? Mode::kGru
                                         : mode == CUDNN_RNN_TANH ? Mode::kTanh
@@ -235,7 +259,11 @@ cudnnStatus_t cudnnSetRNNDataDescriptor(cudnnRNNDataDescriptor_t data,
   DOUBLE_REQUIRE(IsLive(data) && ToDType(type) && lengths && !fill);
   DOUBLE_REQUIRE(std::min({steps, batch, size}) > 0);
   DOUBLE_REQUIRE(layout != CUDNN_RNN_DATA_LAYOUT_BATCH_MAJOR_UNPACKED);
-  if (steps > 65535) return CUDNN_STATUS_NOT_SUPPORTED;
+  if (steps > 65535 || Lacks(type)) return CUDNN_STATUS_NOT_SUPPORTED;
+  if (layout == CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED) {
+    DOUBLE_REQUIRE(std::is_sorted(lengths, lengths + batch, std::greater()) &&
+                   lengths[batch - 1] > 0);
+  }
   DOUBLE_REQUIRE(std::all_of(lengths, lengths + batch, [&](int length) {
     return length >= 0 && length <= steps;
   }));

@@ -228,7 +228,7 @@ class HostRnn::Tape {
 };
 
 bool Tensor::Set(DType type, int rank, const int* sizes, const int* strides) {
-  for (int i = rank - 1, stride = 1; i >= 0; stride *= sizes[i--]) {
+  for (int64_t i = rank - 1, stride = 1; i >= 0; stride *= sizes[i--]) {
     if (sizes[i] < 1 || strides[i] != stride) return false;
   }
   *this = {type, std::vector<int>(sizes, sizes + rank)};

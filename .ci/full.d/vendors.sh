@@ -1,0 +1,2 @@
+# The test doubles beside the real cuDNN and MIOpen, on calls that need no GPU.
+step tests/slow/run vendors_check
