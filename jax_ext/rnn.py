@@ -1,6 +1,8 @@
 """Recurrent networks: LSTM, GRU and Elman cells. See docs/rnn.md."""
 
 from ._src.rnn.api import apply
+from ._src.rnn.api import initial_state
+from ._src.rnn.api import step
 from ._src.rnn.convert.equinox import from_equinox
 from ._src.rnn.convert.flax import from_flax
 from ._src.rnn.convert.keras import from_keras
@@ -13,10 +15,13 @@ from ._src.rnn.drop_in import lstm
 from ._src.rnn.drop_in import lstm_ref
 from ._src.rnn.drop_in import swap_lstm_gates
 from ._src.rnn.drop_in import unpack_lstm_weights
+from ._src.rnn.packed import pack
+from ._src.rnn.packed import Packed
 from ._src.rnn.params import init
 from ._src.rnn.params import Params
 
 __all__ = [
+  "Packed",
   "Params",
   "apply",
   "from_equinox",
@@ -27,8 +32,11 @@ __all__ = [
   "get_num_params_in_lstm",
   "init",
   "init_lstm_weight",
+  "initial_state",
   "lstm",
   "lstm_ref",
+  "pack",
+  "step",
   "swap_lstm_gates",
   "to_torch",
   "unpack_lstm_weights",

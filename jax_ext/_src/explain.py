@@ -67,40 +67,20 @@ def _reports(jaxpr: core.Jaxpr, target: kernels.Target) -> Iterator[OpReport]:
     if eqn.primitive in DESCRIBERS:
       yield DESCRIBERS[eqn.primitive](eqn, target)
     elif isinstance(stage, stages.Stage):
-      choice = primitives.choose(stage, target)
+      choice = primitives.choose(stage, eqn.params["levels"], target)
       yield OpReport(stage.name, choice.implementation, choice.declined)
     elif stage := autodiff.differentiated_reference(name):
       declined = stage.call.choose(target)
       reasons = dict(declined.declined)
-      if declined.kernel:
-        reasons[declined.kernel.name] = "it has no kernel for this derivative"
+      if declined.implementation != kernels.XLA:
+        reasons[declined.implementation] = (
+          "it has no kernel for this derivative"
+        )
       yield OpReport(stage.name, kernels.XLA, reasons)
     else:
       yield from filter(None, (observe(eqn) for observe in OBSERVERS))
       for inner in core.jaxprs_in_params(eqn.params):
         yield from _reports(inner, target)
-
-
-def _target(arrays: list[Any]) -> kernels.Target:
-  """Returns the device that `jax.jit` would run these arguments on."""
-  placed = [
-    next(iter(x.sharding.device_set))
-    for x in arrays
-    if not isinstance(x, jax.core.Tracer)
-    and getattr(x, "committed", isinstance(x, jax.ShapeDtypeStruct))
-    and x.sharding is not None
-    and not isinstance(
-      getattr(x.sharding, "mesh", None), jax.sharding.AbstractMesh
-    )
-  ]
-  device = placed[0] if placed else jax.config.jax_default_device
-  if not isinstance(device, jax.Device):
-    device = jax.local_devices(backend=device)[0]
-  platform = device.platform
-  if platform == "gpu":
-    version = device.client.platform_version.lower()
-    platform = "rocm" if "rocm" in version else "cuda"
-  return kernels.Target((platform,), device)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -133,5 +113,5 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
   jaxpr, _ = partial_eval.dce_jaxpr(
     closed.jaxpr, [True] * len(closed.out_avals)
   )
-  target = _target(arrays + list(closed.consts))
+  target = kernels.Target.for_arrays(arrays + list(closed.consts))
   return Report(target.platforms[0], tuple(_reports(jaxpr, target)))

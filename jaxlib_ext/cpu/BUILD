@@ -15,6 +15,13 @@ jax_ext_cc_library(
 )
 
 jax_ext_cc_library(
+    name = "machine",
+    srcs = ["machine.cc"],
+    hdrs = ["machine.h"],
+    deps = ["//jaxlib_ext/common:base"],
+)
+
+jax_ext_cc_library(
     name = "memory",
     srcs = ["memory.cc"],
     hdrs = ["memory.h"],
@@ -25,6 +32,7 @@ jax_ext_cc_library(
     name = "xla_thread_pool",
     hdrs = ["xla_thread_pool.h"],
     deps = [
+        ":machine",
         ":parallel",
         XLA_FFI,
     ],
@@ -34,6 +42,7 @@ pybind_extension(
     name = "_cpu",
     srcs = ["module.cc"],
     deps = [
+        ":machine",
         ":memory",
         "//jaxlib_ext/common:bind_handlers",
         "//jaxlib_ext/cpu/generated:code",
@@ -43,6 +52,7 @@ pybind_extension(
         "//jaxlib_ext/cpu/prims:handlers",
         "//jaxlib_ext/cpu/rnn:handlers",
         "//jaxlib_ext/cpu/rnn:problem",
+        "//jaxlib_ext/cpu/simd:gemm",
         "//jaxlib_ext/cpu/simd:instruction_sets",
     ],
 )

@@ -1,6 +1,5 @@
 #include "jaxlib_ext/cpu/parallel.h"
 
-#include <sched.h>
 #include <xmmintrin.h>
 
 #include <algorithm>
@@ -28,25 +27,58 @@ constexpr int kSpinsBeforeHelping = 48;
 // a tenth of it.
 constexpr std::chrono::microseconds kPatience(500);
 
+using Clock = std::chrono::steady_clock;
+
+// Whether other threads have lately taken the cores of ours.
+class Crowding {
+ public:
+  bool IsCrowded() const {
+    return Clock::now() < until_.load(std::memory_order_relaxed);
+  }
+
+  // A thread gave way at `start`, and has only now got its core back.
+  void Note(Clock::time_point start, Clock::time_point now) {
+    const Clock::time_point until = until_.load(std::memory_order_relaxed);
+    if (now < until) return;
+    // Finding out costs a time slice, so the longer it lasts the less we ask.
+    Clock::duration span = span_.load(std::memory_order_relaxed);
+    span = start - until < kRecent ? std::min(2 * span, kLongest) : kShortest;
+    span_.store(span, std::memory_order_relaxed);
+    until_.store(now + span, std::memory_order_relaxed);
+  }
+
+ private:
+  static constexpr Clock::duration kShortest = std::chrono::milliseconds(4);
+  static constexpr Clock::duration kRecent = std::chrono::milliseconds(10);
+  static constexpr Clock::duration kLongest = std::chrono::milliseconds(128);
+
+  std::atomic<Clock::time_point> until_{};
+  std::atomic<Clock::duration> span_{kShortest};
+};
+
+Crowding crowding;
+
 void Relax(int spins) {
-  if (spins < kSpinsBeforeYield) {
-    _mm_pause();
-  } else {
-    std::this_thread::yield();
+  if (spins < kSpinsBeforeYield) return _mm_pause();
+  const Clock::time_point start = Clock::now();
+  std::this_thread::yield();
+  if (const auto now = Clock::now(); now - start > kPatience) {
+    crowding.Note(start, now);
   }
 }
 
 // One worker's unclaimed tasks. Both ends are in one word, so that a claim is
 // one compare-and-swap, which is valid whichever loop it lands in.
-class alignas(64) Share {
+class alignas(64) TaskQueue {
  public:
   void Assign(Range tasks) {
     word_.store(static_cast<uint64_t>(tasks.end) << 32 | tasks.begin,
                 std::memory_order_release);
   }
 
-  // The owner takes from the front and others from the back.
-  std::optional<int64_t> Claim(bool owner) {
+  // The owner takes from the front and others from the back. Whoever takes the
+  // last task counts `open_queues` down.
+  std::optional<int64_t> Claim(bool owner, std::atomic<int>& open_queues) {
     uint64_t word = word_.load(std::memory_order_relaxed);
     while (true) {
       const uint32_t begin = word, end = word >> 32;
@@ -54,6 +86,8 @@ class alignas(64) Share {
       const uint64_t rest = owner ? word + 1 : word - (uint64_t{1} << 32);
       if (word_.compare_exchange_weak(word, rest, std::memory_order_acquire,
                                       std::memory_order_relaxed)) {
+        if (begin + 1 == end)
+          open_queues.fetch_sub(1, std::memory_order_relaxed);
         return owner ? begin : end - 1;
       }
     }
@@ -63,35 +97,57 @@ class alignas(64) Share {
   std::atomic<uint64_t> word_{0};
 };
 
-// How far one task of a phased loop has come. The count that others poll is far
-// enough from the other for no prefetcher to pair them.
-struct Progress {
-  alignas(128) std::atomic<int64_t> phases_claimed{0};
-  alignas(128) std::atomic<int64_t> phases_done{0};
+// Far enough from the next for no prefetcher to pair them.
+struct alignas(128) Counter {
+  std::atomic<int64_t> value{0};
+};
+
+// Counts the finished tasks of a phased loop. All workers poll one line, which
+// only the last to finish in each group of tasks writes.
+class FinishedTasks {
+ public:
+  explicit FinishedTasks(int64_t tasks)
+      : tasks_(tasks), groups_(tasks > kGroup ? CeilDiv(tasks, kGroup) : 0) {}
+
+  void Add(int64_t phase, int64_t task) {
+    int64_t count = 1;
+    if (!groups_.empty()) {
+      count = std::min(kGroup, tasks_ - task / kGroup * kGroup);
+      std::atomic<int64_t>& group = groups_[task / kGroup].value;
+      const int64_t before = group.fetch_add(1, std::memory_order_acq_rel);
+      if (before + 1 < (phase + 1) * count) return;
+    }
+    total_.value.fetch_add(count, std::memory_order_release);
+  }
+
+  bool HasAll(int64_t phase) const {
+    return total_.value.load(std::memory_order_acquire) >= (phase + 1) * tasks_;
+  }
+
+ private:
+  static constexpr int64_t kGroup = 8;
+
+  const int64_t tasks_;
+  std::vector<Counter> groups_;
+  Counter total_;
 };
 
 }  // namespace
 
-int AvailableCores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) {
-    return CPU_COUNT(&cores);
-  }
-  return std::max(1u, std::thread::hardware_concurrency());
-}
-
 // Where the caller posts loops and helpers pick them up.
 class Team::Board {
  public:
-  explicit Board(int size) : shares_(size), recruited_(size) {}
+  explicit Board(int size) : queues_(size), recruited_(size) {}
 
   void Post(int64_t tasks, int workers, const void* context,
             Function function) {
     context_ = context;
     function_ = function;
     posted_tasks_ += tasks;
-    for (int w = 0; w < workers; ++w)
-      shares_[w].Assign(Part(tasks, workers, w));
+    open_queues_.fetch_add(workers, std::memory_order_relaxed);
+    for (int w = 0; w < workers; ++w) {
+      queues_[w].Assign(Part(tasks, workers, w));
+    }
     loops_.store(loops_.load(std::memory_order_relaxed) + 1,
                  std::memory_order_release);
   }
@@ -132,11 +188,12 @@ class Team::Board {
  private:
   // Reads the loop only while holding a claim, which keeps the caller waiting.
   void Work(int worker) {
-    const int size = shares_.size();
+    const int size = queues_.size();
     int64_t finished = 0;
     for (int i = 0; i < size; ++i) {
-      Share& share = shares_[(worker + i) % size];
-      while (const std::optional<int64_t> task = share.Claim(i == 0)) {
+      if (i > 0 && open_queues_.load(std::memory_order_relaxed) == 0) break;
+      TaskQueue& queue = queues_[(worker + i) % size];
+      while (const auto task = queue.Claim(i == 0, open_queues_)) {
         function_(context_, *task, worker);
         ++finished;
       }
@@ -148,7 +205,6 @@ class Team::Board {
 
   // Returns whether a loop after `seen` was posted in time.
   bool AwaitLoop(uint64_t seen) {
-    using Clock = std::chrono::steady_clock;
     Clock::time_point deadline;
     for (int spins = 0; loops_.load(std::memory_order_relaxed) == seen;
          ++spins) {
@@ -162,7 +218,7 @@ class Team::Board {
 
   const std::thread::id caller_ = std::this_thread::get_id();
   const unsigned float_mode_ = _mm_getcsr();
-  std::vector<Share> shares_;
+  std::vector<TaskQueue> queues_;
   std::vector<std::atomic<bool>> recruited_;
 
   alignas(64) std::atomic<uint64_t> loops_{0};
@@ -171,20 +227,32 @@ class Team::Board {
   Function function_ = nullptr;
   int64_t posted_tasks_ = 0;
 
+  alignas(64) std::atomic<int> open_queues_{0};
   alignas(64) std::atomic<int64_t> finished_tasks_{0};
 };
 
-Team::Team(ThreadPool& pool)
-    : pool_(&pool), size_(std::max(1, pool.NumThreads())) {
-  if (size_ > 1) board_ = std::make_shared<Board>(size_);
+Team::Team(ThreadPool* pool, int size)
+    : pool_(pool), size_(std::max(1, size)) {}
+
+Team::~Team() { Dismiss(); }
+
+void Team::Dismiss() {
+  if (board_) std::exchange(board_, nullptr)->Close();
 }
 
-Team::~Team() {
-  if (board_) board_->Close();
+int Team::WorkersFor(int64_t tasks) const {
+  if (shuns_crowds_ && crowding.IsCrowded()) return 1;
+  return std::min<int64_t>(size_, tasks);
 }
 
 void Team::Run(int64_t tasks, const void* context, Function function) {
-  const int workers = std::min<int64_t>(size_, tasks);
+  const int workers = WorkersFor(tasks);
+  if (workers == 1) {
+    Dismiss();
+    for (int64_t task = 0; task < tasks; ++task) function(context, task, 0);
+    return;
+  }
+  if (!board_) board_ = std::make_shared<Board>(size_);
   board_->Post(tasks, workers, context, function);
   for (int worker = 1; worker < workers; ++worker) {
     if (board_->Recruit(worker)) {
@@ -196,16 +264,17 @@ void Team::Run(int64_t tasks, const void* context, Function function) {
 
 void Team::RunPhases(int64_t phases, int64_t tasks, const void* context,
                      Function function) {
-  std::vector<Progress> all(tasks);
-  const int workers = std::min<int64_t>(size_, tasks);
+  std::vector<Counter> all_claims(tasks);  // The phases claimed of each task.
+  FinishedTasks finished(tasks);
+  const int workers = WorkersFor(tasks);
   // Any one of these calls can do all the work, and a late one finds none left.
-  ParallelFor(workers, [&](int64_t share, int) {
-    const Range own = Part(tasks, workers, share);
-    Progress* const progress = all.data();
+  ParallelFor(workers, [&](int64_t part, int worker) {
+    const Range own = Part(tasks, workers, part);
+    Counter* const claims = all_claims.data();
     bool helped = false;
     for (int64_t phase = 0; phase < phases; ++phase) {
       const auto try_to_run = [&](int64_t task) {
-        std::atomic<int64_t>& claimed = progress[task].phases_claimed;
+        std::atomic<int64_t>& claimed = claims[task].value;
         int64_t expected = phase;
         if (claimed.load(std::memory_order_relaxed) != phase ||
             !claimed.compare_exchange_strong(expected, phase + 1,
@@ -213,22 +282,21 @@ void Team::RunPhases(int64_t phases, int64_t tasks, const void* context,
           return false;
         }
         function(context, phase, task);
-        progress[task].phases_done.store(phase + 1, std::memory_order_release);
+        finished.Add(phase, task);
         return true;
       };
       for (int64_t task = own.begin; task < own.end; ++task) try_to_run(task);
       // A worker that needed help in the last phase is probably still away.
       int spins = std::exchange(helped, false) ? kSpinsBeforeHelping : 0;
-      for (int64_t task = 0; task < tasks; ++task) {
-        while (progress[task].phases_done.load(std::memory_order_acquire) <=
-               phase) {
-          if (spins == kSpinsBeforeHelping) {
-            for (int64_t i = tasks - 1; i >= own.size(); --i) {
-              helped |= try_to_run((own.begin + i) % tasks);
-            }
-          } else {
-            Relax(spins);
-          }
+      // One task at a time, nearest first, so that short waits look at few.
+      for (int64_t other = tasks - 1; !finished.HasAll(phase);) {
+        if (spins >= kSpinsBeforeHelping && other >= own.size()) {
+          helped |= try_to_run((own.begin + other--) % tasks);
+        } else if (worker != 0 && spins == kSpinsBeforeYield &&
+                   WorkersFor(tasks) == 1) {
+          return;
+        } else {
+          Relax(spins);
           spins += spins < kSpinsBeforeYield;
         }
       }

@@ -21,16 +21,19 @@ class ThreadPool {
   virtual void Schedule(std::function<void()> task) = 0;
 };
 
-// The number of cores that this process may run on.
-int AvailableCores();
-
 // The calling thread and helpers from a pool. Helpers stay between loops, so a
 // loop costs about a microsecond.
 class Team {
  public:
   // The calling thread alone.
   Team() = default;
-  explicit Team(ThreadPool& pool);
+  explicit Team(ThreadPool& pool) : Team(pool, pool.NumThreads()) {}
+  Team(ThreadPool& pool, int size) : Team(&pool, size) {}
+  // Another team from the same pool, for a task of `other` to lead. All of them
+  // together should have no more workers than the pool has threads.
+  Team(const Team& other, int size) : Team(other.pool_, size) {
+    shuns_crowds_ = other.shuns_crowds_;
+  }
   ~Team();
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
@@ -38,9 +41,17 @@ class Team {
   // The number of workers, at least 1.
   int size() const { return size_; }
 
+  // Sends the idle helpers back to the pool, where other teams can get them.
+  void Dismiss();
+
+  // For loops of microseconds: while other work competes for the cores, the
+  // caller runs them alone. Each wait for a helper that has lost its core would
+  // cost milliseconds.
+  void ShunCrowds() { shuns_crowds_ = true; }
+
   // Calls `body(task, worker)` for each task in [0, tasks) and returns when all
   // are done. Calls that overlap have distinct workers, below size(). Each
-  // worker starts on the same share of every loop, which keeps its cache warm.
+  // worker starts on the same part of every loop, which keeps its cache warm.
   // `tasks` must be below 2^32; `body` must not throw or use this Team.
   template <typename Body>
   void ParallelFor(int64_t tasks, const Body& body) {
@@ -73,12 +84,16 @@ class Team {
     (*static_cast<const Body*>(body))(first, second);
   }
 
+  Team(ThreadPool* pool, int size);
+
+  int WorkersFor(int64_t tasks) const;
   void Run(int64_t tasks, const void* context, Function function);
   void RunPhases(int64_t phases, int64_t tasks, const void* context,
                  Function function);
 
   ThreadPool* pool_ = nullptr;
   int size_ = 1;
+  bool shuns_crowds_ = false;
   // Shared with helpers, which may start after the Team is gone.
   std::shared_ptr<Board> board_;
 };

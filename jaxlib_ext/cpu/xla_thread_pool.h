@@ -5,6 +5,7 @@
 #include <functional>
 #include <utility>
 
+#include "jaxlib_ext/cpu/machine.h"
 #include "jaxlib_ext/cpu/parallel.h"
 #include "xla/ffi/api/ffi.h"
 

@@ -33,6 +33,18 @@ jax_ext_cc_test(
 )
 
 jax_ext_cc_test(
+    name = "machine_test",
+    srcs = ["machine_test.cc"],
+    deps = ["//jaxlib_ext/cpu:machine"],
+)
+
+jax_ext_cc_test(
+    name = "rnn_plan_test",
+    srcs = ["rnn_plan_test.cc"],
+    deps = ["//jaxlib_ext/cpu/rnn:kernels"],
+)
+
+jax_ext_cc_test(
     name = "memory_test",
     srcs = ["memory_test.cc"],
     deps = ["//jaxlib_ext/cpu:memory"],
@@ -60,8 +72,10 @@ jax_ext_cc_test(
     ],
     deps = [
         ":thread_pools",
+        "//jaxlib_ext/cpu:machine",
         "//jaxlib_ext/cpu/rnn:kernels",
         "//jaxlib_ext/cpu/simd:instruction_sets",
+        "//jaxlib_ext/cpu/simd:rows",
     ],
 )
 
@@ -105,5 +119,6 @@ jax_ext_cc_test(
         "//jaxlib_ext/cpu/prims:handlers",
         "//jaxlib_ext/cpu/rnn:handlers",
         "//jaxlib_ext/cpu/rnn:problem",
+        "//jaxlib_ext/cpu/simd:gemm",
     ],
 )

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "jaxlib_ext/cpu/rnn/record.h"
+#include "jaxlib_ext/cpu/simd/gemm.h"
 #include "tests/cc/ffi_call.h"
 #include "tests/cc/kernel_encoding.h"
 #include "tests/cc/testing.h"
@@ -88,13 +89,25 @@ FfiCall RnnCall(Dice& dice) {
   if (s.cell == Cell::kLstm) {
     states.push_back({state, {s.runs(), s.batch, s.hidden}});
   }
+  const bool forward = dice.Flip();
+  const bool packed =
+      forward && (state == ffi::F32 || weight == state) && dice.Flip();
+  call.options["packed"] = Attribute::Bool(packed);
+  const auto matrix = [&](int64_t gates, int64_t size,
+                          int64_t depth) -> FfiArray {
+    if (!packed) return {weight, {gates * size, depth}};
+    const int64_t lanes = state == ffi::F64 ? cpu::VectorLanes<double>()
+                                            : cpu::VectorLanes<float>();
+    return {weight, {1, gates * CeilDiv(size, lanes), depth, lanes}};
+  };
   std::vector<FfiArray> weights;
   const int64_t sums = s.gates() * s.hidden, biases = 2 * flag("has_bias");
   for (int64_t run = 0; run < s.runs(); ++run) {
-    weights.push_back({weight, {sums, s.layer_input(run / s.directions())}});
-    weights.push_back({weight, {sums, s.output()}});
+    weights.push_back(
+        matrix(s.gates(), s.hidden, s.layer_input(run / s.directions())));
+    weights.push_back(matrix(s.gates(), s.hidden, s.output()));
     weights.insert(weights.end(), biases, {weight, {sums}});
-    if (s.projection) weights.push_back({weight, {s.projection, s.hidden}});
+    if (s.projection) weights.push_back(matrix(1, s.projection, s.hidden));
   }
 
   std::vector<FfiArray>& in = call.operands;
@@ -107,9 +120,10 @@ FfiCall RnnCall(Dice& dice) {
     in.push_back({ffi::PRED, {s.layers - 1, outer, inner, s.layer_output()}});
   }
   Append(in, weights);
-  if (dice.Flip()) {
+  const bool has_y = flag("has_y");
+  if (forward) {
     call.target = "jax_ext_rnn_forward";
-    call.results = {y};
+    if (has_y) call.results = {y};
     Append(call.results, states);
     if (dice.Flip()) call.results.push_back(saved);
     return call;
@@ -118,11 +132,25 @@ FfiCall RnnCall(Dice& dice) {
   const bool want_x = dice.Flip(), want_weights = dice.Flip();
   call.attributes = {{"want_x", Attribute::Bool(want_x)},
                      {"want_weights", Attribute::Bool(want_weights)}};
-  Append(in, {saved, y});
+  in.push_back(saved);
+  if (has_y) in.push_back(y);
   Append(in, states);
   if (want_x) call.results = {x};
   Append(call.results, states);
   if (want_weights) Append(call.results, weights);
+  return call;
+}
+
+// As under one or two vmaps.
+FfiCall MappedRnnCall(Dice& dice) {
+  FfiCall call = RnnCall(dice);
+  for (int64_t levels = 1 + dice.Below(2); levels > 0; --levels) {
+    const int64_t size = dice.Below(4);
+    for (FfiArray& array : call.operands)
+      array.shape.insert(array.shape.begin(), dice.Flip() ? size : 1);
+    for (FfiArray& array : call.results)
+      array.shape.insert(array.shape.begin(), size);
+  }
   return call;
 }
 
@@ -320,6 +348,7 @@ void Fuzz(FfiCall (*sound_call)(Dice&)) {
 }
 
 TEST(Handlers, Rnn) { Fuzz(RnnCall); }
+TEST(Handlers, MappedRnn) { Fuzz(MappedRnnCall); }
 TEST(Handlers, Random) { Fuzz(RandomCall); }
 TEST(Handlers, Softmax) { Fuzz(SoftmaxCall); }
 TEST(Handlers, Pool) { Fuzz(PoolCall); }

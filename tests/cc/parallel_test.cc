@@ -71,6 +71,20 @@ TEST(Team, RecruitsHelpersAgainAfterTheyLeave) {
   }
 }
 
+TEST(Team, ATaskCanLeadATeamOfItsOwn) {
+  for (const auto& pool : testing::AllKindsOfPool()) {
+    Team all(*pool);
+    std::vector<std::vector<int>> phases(3, std::vector<int>(20));
+    all.ParallelFor(phases.size(), [&](int64_t leader, int) {
+      Team(all, 3).ParallelPhases(100, 20, [&](int64_t phase, int64_t task) {
+        EXPECT_EQ(phases[leader][task]++, phase);
+      });
+    });
+    for (const std::vector<int>& own : phases)
+      EXPECT_TRUE(own == std::vector<int>(20, 100));
+  }
+}
+
 TEST(Team, SharesAPoolWithOtherTeams) {
   testing::QueuePool pool(3);
   std::vector<std::thread> callers;

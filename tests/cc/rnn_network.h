@@ -75,6 +75,7 @@ struct Network {
             operands[kH].data(),
             operands[kC].data(),
             WeightsIn<const void*>(operands),
+            /*packed=*/false,
             lengths.data(),
             mask.data(),
             reset.data(),

@@ -5,9 +5,11 @@
 #include <thread>
 #include <vector>
 
+#include "jaxlib_ext/cpu/machine.h"
 #include "jaxlib_ext/cpu/rnn/kernels.h"
-#include "jaxlib_ext/cpu/rnn/plan.h"
+#include "jaxlib_ext/cpu/rnn/networks.h"
 #include "jaxlib_ext/cpu/simd/instruction_sets.h"
+#include "jaxlib_ext/cpu/simd/rows.h"
 #include "tests/cc/rnn_network.h"
 #include "tests/cc/testing.h"
 #include "tests/cc/thread_pools.h"
@@ -54,10 +56,11 @@ double Dot(const Arrays& a, const Arrays& b) {
   return sum;
 }
 
-void ExpectClose(const Arrays& actual, const Arrays& expected) {
+void ExpectClose(const Arrays& actual, const Arrays& expected,
+                 double tolerance = 1e-11) {
   for (size_t i = 0; i < expected.size(); ++i) {
     for (size_t j = 0; j < expected[i].size(); ++j) {
-      EXPECT_NEAR(actual[i][j], expected[i][j], 1e-11) << "array " << i;
+      EXPECT_NEAR(actual[i][j], expected[i][j], tolerance) << "array " << i;
     }
   }
 }
@@ -118,6 +121,8 @@ std::vector<Network> LargeNetworks() {
            {Cell::kTanh, 100, 1, 70, 300, 0, 1},
            {Cell::kGru, 9, 6, 10, 200, 0, 2},
            {Cell::kLstm, 1, 1, 530, 260, 0, 1},
+           {Cell::kLstm, 1, 90, 20, 70, 0, 3},
+           {Cell::kGru, 2, 70, 20, 60, 0, 4, false, /*reverse=*/true},
        }) {
     networks.emplace_back(shape, /*skips=*/true, rng);
   }
@@ -140,6 +145,98 @@ TEST(Rnn, GivesTheSameResultsOnEveryKindOfPool) {
       EXPECT_TRUE(RunBackward(net, *pool) == first);
     }
   }
+}
+
+// Arrays in another dtype, each in an allocation of its exact size.
+class Narrow {
+ public:
+  // Also rounds `values` to that dtype.
+  void* Add(Array& values, DType dtype) {
+    std::vector<float> floats(values.begin(), values.end());
+    auto& [bytes, type] = arrays_.emplace_back(
+        std::vector<char>(values.size() * SizeOf(dtype)), dtype);
+    StoreRow(floats.data(), floats.size(), bytes.data(), type);
+    values = Widened().back();
+    return values.empty() ? nullptr : bytes.data();
+  }
+
+  Arrays Widened() const {
+    Arrays all;
+    for (const auto& [bytes, dtype] : arrays_) {
+      std::vector<float> floats(bytes.size() / SizeOf(dtype));
+      LoadRow(bytes.data(), dtype, floats.size(), floats.data());
+      all.emplace_back(floats.begin(), floats.end());
+    }
+    return all;
+  }
+
+ private:
+  std::vector<std::pair<std::vector<char>, DType>> arrays_;
+};
+
+// Returns the results and the gradients of x and the states, in float32 from
+// weights of `dtype`. Rounds `net` to what they were computed from.
+Arrays RunNarrow(Network& net, DType dtype, ThreadPool& pool) {
+  Problem p = net.AsProblem();
+  p.dtype = p.x_dtype = DType::kF32;
+  p.weight_dtype = dtype;
+  Narrow given, out;
+  const auto add = [&](Array& values) { return given.Add(values, p.dtype); };
+  p.x = add(net.operands[0]), p.h = add(net.operands[1]),
+  p.c = add(net.operands[2]);
+  Array* next = &net.operands[Network::kWeights];
+  for (Weights& w : p.weights) {
+    for (const void** array : {&w.ih, &w.hh, &w.bias_ih, &w.bias_hh, &w.hr}) {
+      *array = given.Add(*next++, dtype);
+    }
+  }
+  const auto result = [&](const Array& like) {
+    Array unwritten(like.size(), NAN);
+    return out.Add(unwritten, p.dtype);
+  };
+  const Shape& s = net.shape;
+  std::vector<float> saved(s.runs() * s.steps * s.batch *
+                           Record(s).saved_width);
+  Arrays& from = net.cotangents;
+  EXPECT_TRUE(Forward(
+      p, {result(from[0]), result(from[1]), result(from[2]), saved.data()},
+      pool));
+  EXPECT_TRUE(Backward(
+      p, saved.data(), {add(from[0]), add(from[1]), add(from[2])},
+      {result(net.operands[0]), result(from[1]), result(from[2]), {}}, pool));
+  return out.Widened();
+}
+
+TEST(Rnn, Float32AndHalfWeightsGiveTheSameBitsOnAnyPool) {
+  testing::QueuePool alone(0), few(2), many(12);
+  for (DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
+    for (Network& net : LargeNetworks()) {
+      const Arrays results = RunNarrow(net, dtype, alone);
+      Arrays expected = net.Expected();
+      const Arrays gradients = RunBackward(net, alone);
+      expected.insert(expected.end(), gradients.begin(), gradients.begin() + 3);
+      ExpectClose(results, expected, 2e-5);
+      EXPECT_TRUE(RunNarrow(net, dtype, few) == results);
+      EXPECT_TRUE(RunNarrow(net, dtype, many) == results);
+    }
+  }
+}
+
+TEST(Rnn, EachNetworkRunsOnceWithItsPartOfTheThreads) {
+  testing::QueuePool pool(6);
+  const Shape shape = {Cell::kGru, 8, 100, 64, 64};
+  for (const auto& [count, last] : {std::pair(1, 6), {2, 3}, {8, 3}, {12, 1}}) {
+    std::vector<int> threads(count);
+    EXPECT_TRUE(
+        ForEachNetwork(shape, count, pool, [&](int64_t i, ThreadPool& own) {
+          threads[i] += own.NumThreads();
+          return true;
+        }));
+    for (int i = 0; i < count; ++i)
+      EXPECT_EQ(threads[i], i < count / 6 * 6 ? 1 : last);
+  }
+  EXPECT_TRUE(!ForEachNetwork(shape, 9, pool,
+                              [](int64_t i, ThreadPool&) { return i != 4; }));
 }
 
 TEST(Rnn, ConcurrentCallsShareAPool) {
@@ -170,52 +267,6 @@ TEST(Rnn, FinishesBesideBusyThreads) {
   EXPECT_TRUE(RunBackward(net, pool) == expected);
   done = true;
   for (std::thread& neighbour : neighbours) neighbour.join();
-}
-
-TEST(Plan, KeepsThirtyTwoWorkersBusyOnLargeShapes) {
-  constexpr int kWorkers = 32;
-  for (const Shape& s : std::vector<Shape>{{Cell::kLstm, 16, 200, 256, 256},
-                                           {Cell::kGru, 16, 200, 256, 256},
-                                           {Cell::kLstm, 64, 50, 512, 512},
-                                           {Cell::kGru, 32, 35, 1024, 1024}}) {
-    const Problem problem = {s};
-    const Plan plan = MakePlan(problem, kWorkers, /*weight_gradients=*/true);
-    EXPECT_EQ(plan.shares.size(), 1u);
-    const int64_t entries = plan.chunk_entries, sums = s.gates() * s.hidden;
-    std::vector<int64_t> tasks = {
-        ForwardGrids(problem, plan.group_rows, kWorkers).first.tasks(),
-        BackwardGrids(problem, plan.group_rows, kWorkers).first.tasks(),
-        WeightSumTasks(s, s.input, entries, kWorkers),
-        CopyTasks(sums * (s.input + s.hidden), kWorkers)};
-    for (int64_t grain : {16, 64}) {  // AVX2 and AVX-512.
-      tasks.push_back(
-          MakeGrid(entries, sums, s.input, grain, kWorkers).tasks());
-      tasks.push_back(
-          MakeGrid(entries, s.input, sums, grain, kWorkers).tasks());
-    }
-    for (size_t loop = 0; loop < tasks.size(); ++loop) {
-      // The share of the workers' turns that have a task.
-      EXPECT_TRUE(tasks[loop] >= 0.75 * RoundUp(tasks[loop], kWorkers))
-          << tasks[loop] << " tasks in loop " << loop << " for H=" << s.hidden;
-    }
-  }
-}
-
-TEST(Plan, GivesEachWorkerRowsOfALargeBatch) {
-  const Problem problem = {{Cell::kLstm, 512, 128, 64, 64}};
-  EXPECT_EQ(MakePlan(problem, 32, /*weight_gradients=*/true).shares.size(),
-            32u);
-}
-
-TEST(Plan, SharesHaveEqualWorkWhenLengthsAreSorted) {
-  std::vector<int32_t> lengths(64, 10);
-  std::fill_n(lengths.begin(), 16, 1000);
-  Problem problem;
-  problem.shape = {Cell::kLstm, 64, 1000, 64, 64};
-  problem.lengths = lengths.data();
-  const Plan plan = MakePlan(problem, 2, /*weight_gradients=*/true);
-  EXPECT_EQ(plan.shares.size(), 2u);
-  EXPECT_EQ(plan.shares[0].end, 9);
 }
 
 }  // namespace

@@ -8,7 +8,10 @@ py_library(
         "__init__.py",
         "h100.py",
     ],
-    visibility = ["//tests:__subpackages__"],
+    visibility = [
+        "//tests:__subpackages__",
+        "//tools/benchmarks:__pkg__",
+    ],
     deps = [
         "//tests:test_util",
         "@jax_ext_pypi_cuda_compiler//:packages",

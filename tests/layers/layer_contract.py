@@ -104,6 +104,22 @@ class Contract(metaclass=parameterized.TestGeneratorMetaclass):
       )
       self.assert_close(actual, (steps(y), parts(final)), atol=1e-6)
 
+  def test_steps_equal_the_whole(self):
+    layer, reset = self.make("LSTM", num_layers=2), self.x[..., 0] > 1
+    y, final = layer(self.x, reset=reset)
+    for rows in slice(None), 1:
+      state = None
+      for t in range(self.x.shape[1]):
+        out, state = layer.step(self.x[rows, t], state, reset=reset[rows, t])
+        self.assert_close(out, y[rows, t])
+      self.assert_close(state, tuple(part[:, rows] for part in final))
+    with self.assertRaisesRegex(
+      ValueError, r"LSTM.step: reset has shape \(6, 5\)"
+    ):
+      layer.step(self.x[:, 0], reset=reset)
+    with self.assertRaisesRegex(ValueError, "GRU.step: .*bidirectional=True"):
+      self.make("GRU", bidirectional=True).step(self.x[:, 0])
+
   def test_vmap_over_sequences(self):
     layer = self.make("GRU")
     y, h = jax.vmap(lambda x: layer(x), out_axes=(0, 1))(self.x)

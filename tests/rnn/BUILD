@@ -23,6 +23,14 @@ jax_ext_test(
 )
 
 jax_ext_test(
+    name = "streaming_test",
+    deps = [
+        ":contract",
+        "//jax_ext:scan",
+    ],
+)
+
+jax_ext_test(
     name = "api_test",
     deps = [":contract"] + py_deps("optax"),
 )
@@ -35,6 +43,7 @@ jax_ext_test(
     "char_lm_test": ["//tools/examples:char_lm"],
     "cpu_test": [],
     "distributed_test": ["//tools/examples:data_parallel"],
+    "launches_test": ["//tools/benchmarks:launches"],
     "sharding_test": [],
     "transform_test": [],
 }.items()]

@@ -19,6 +19,12 @@ def _init(*args, **options):
   return rnn.init(jax.random.key(0), *args, **options)
 
 
+def _apply(*args, **options):
+  """On a GPU, the defaults would warn of cuDNN and round to TF32."""
+  name = "cpu" if test_util.platform() == "cpu" else "xla"
+  return rnn.apply(*args, **options, precision="highest", implementation=name)
+
+
 class InitTest(test_util.TestCase):
   def test_names_and_shapes_are_pytorchs(self):
     params = _init("lstm", 5, 7, num_layers=2, bidirectional=True, proj_size=3)
@@ -191,13 +197,13 @@ class ApplyTest(test_util.TestCase):
   def test_weights_of_mixed_dtypes(self):
     self.params.weights["bias_ih_l0"] = np.zeros(24, jnp.bfloat16)
     expected = oracle.apply(self.params, self.x)
-    self.assert_close(rnn.apply(self.params, self.x), expected, atol=1e-6)
+    self.assert_close(_apply(self.params, self.x), expected, atol=1e-6)
 
   def test_float64_state_dtype_follows_the_input(self):
     with jax.enable_x64(True):
-      y, (h, _) = rnn.apply(self.params, self.x.astype(np.float64))
+      y, (h, _) = _apply(self.params, self.x.astype(np.float64))
       self.assertEqual((y.dtype, h.dtype), (np.float64, np.float64))
-      y, (h, _) = rnn.apply(self.params, self.x, lengths=np.array([1, 2, 3]))
+      y, (h, _) = _apply(self.params, self.x, lengths=np.array([1, 2, 3]))
       self.assertEqual((y.dtype, h.dtype), (np.float32, np.float32))
 
 

@@ -34,6 +34,8 @@ class Checks(test_util.TestCase):
   implementation = None
   # Whether a call that the back end declines is a skip, and not a failure.
   may_decline = False
+  # The error allowed in one step of one unit.
+  gate_tolerance = 2e-7
 
   def tolerance(self, case, dtype):
     """Returns the error allowed in a result of `dtype`."""
@@ -65,6 +67,11 @@ class Checks(test_util.TestCase):
 
   def check(self, case):
     """Compares values and all gradients with the oracle."""
+    for what, dtype, error in self.errors(case):
+      self.assertLessEqual(error, self.tolerance(case, dtype), (what, case))
+
+  def errors(self, case):
+    """Yields each array's name, dtype and error, relative to its size."""
     self.enter_context(jax.enable_x64("float64" in str(case)))
     args, options = case.arguments(self.rng)
     exact = functools.partial(oracle.apply, **options)
@@ -84,10 +91,9 @@ class Checks(test_util.TestCase):
     for got in (results, inference):
       self.assertEqual(jax.tree.structure(got), jax.tree.structure(expected))
       for array, want in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
-        size = np.abs(want).max(initial=1)
-        self.assert_close(
-          array, want, atol=self.tolerance(case, array.dtype) * size
-        )
+        self.assertEqual(array.shape, want.shape)
+        error = np.abs(np.asarray(array).astype(float) - want).max(initial=0)
+        yield "a result", array.dtype, error / np.abs(want).max(initial=1)
 
     leaves, tree = jax.tree.flatten_with_path(args)
     for i, gradient in enumerate(jax.tree.leaves(gradients)):
@@ -100,12 +106,10 @@ class Checks(test_util.TestCase):
       moved = oracle.derivative(exact, args, tree.unflatten(direction))
       want = sum(jax.tree.leaves(jax.tree.map(np.vdot, moved, cotangents)))
       got = np.asarray(gradient).astype(float)
-      size = max(np.linalg.norm(got), 1)
-      self.assertLessEqual(
-        abs(np.vdot(got, direction[i]) - want),
-        self.tolerance(case, gradient.dtype) * size,
-        f"gradient of {jax.tree_util.keystr(path)} in {case}",
-      )
+      what = f"the gradient of {jax.tree_util.keystr(path)}"
+      self.assertTrue(np.isfinite(got).all(), (what, case))
+      error = abs(np.vdot(got, direction[i]) - want)
+      yield what, gradient.dtype, error / max(np.linalg.norm(got), 1)
 
 
 class Contract(Checks):
@@ -288,7 +292,7 @@ class Contract(Checks):
     weights = {"weight_ih_l0": matrix, "weight_hh_l0": matrix}
     weights |= {"bias_ih_l0": matrix[:, 0], "bias_hh_l0": np.float32([0, 0, 1])}
     _, h = self.outputs(rnn.Params(weights, cell), column([0]))
-    self.assert_close(h, column([expected]), atol=2e-7)
+    self.assert_close(h, column([expected]), atol=self.gate_tolerance)
 
   def test_a_vjp_can_be_called_twice(self):
     args, _ = Case(num_layers=2).arguments(self.rng)

@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import pathlib
+import re
 import resource
 
 from absl.testing import parameterized
@@ -26,6 +27,13 @@ def _train(params, x, state=None, **options):
     return sum((a.astype("f") ** 2).sum() for a in jax.tree.leaves((y, final)))
 
   return jax.value_and_grad(loss, (0, 1))(params, x, state)
+
+
+def _signature(name, function, *args):
+  """Returns the types of the operands and results of a pass's one call."""
+  text = jax.jit(function).lower(*args).as_text()
+  (line,) = re.findall(f"@jax_ext_rnn_{name}.* : (.*)", text)
+  return [re.findall("tensor<(.*?)>", side) for side in line.split(" -> ")]
 
 
 class CpuTest(contract.Checks):
@@ -65,6 +73,36 @@ class CpuTest(contract.Checks):
     everything = jax.grad(loss, (0, 1, 2))(*args)
     for i, expected in enumerate(everything):
       self.assert_close(jax.grad(loss, i)(*args), expected)
+    # The kernel always gives those of h and c.
+    for wanted, count in {0: 2 + len(args[0].weights), 1: 3, 2: 2}.items():
+      _, results = _signature("backward", jax.grad(loss, wanted), *args)
+      self.assertLen(results, count)
+
+  def test_a_loss_on_the_final_state_has_no_y(self):
+    case = Case("gru", 3, 7, 5, 11, num_layers=2, bidirectional=True)
+    args, _ = case.arguments(self.rng)
+
+    def loss(y_weight, *args):
+      y, h = self.apply(*args)
+      return (h**2).sum() + (0 if y_weight is None else (y_weight * y).sum())
+
+    gradient = jax.value_and_grad(loss, (1, 2, 3))
+    for y_weight in None, 0.0:
+      _, results = _signature("forward", gradient, y_weight, *args)
+      operands, _ = _signature("backward", gradient, y_weight, *args)
+      for types in results, operands:
+        self.assertEqual("3x7x22xf32" in types, y_weight is not None)
+    run = jax.jit(gradient)
+    self.assert_close(run(None, *args), run(0.0, *args))
+
+  @parameterized.parameters(2, 7)
+  def test_networks_under_vmap_give_their_own_bits(self, count):
+    case = Case("gru", 8, 30, 16, 48, lengths=True)
+    draws = [case.arguments(self.rng) for _ in range(count)]
+    args = [(*a, options["lengths"]) for a, options in draws]
+    run = jax.jit(lambda p, x, s, n: self.apply(p, x, s, lengths=n))
+    stack = lambda trees: jax.tree.map(lambda *a: np.stack(a), *trees)
+    self.assert_close(jax.vmap(run)(*stack(args)), stack(run(*a) for a in args))
 
   def test_concurrent_calls_give_the_same_bits(self):
     case = Case("lstm", 24, 30, 16, 48, num_layers=2, lengths=True)
@@ -153,9 +191,14 @@ class HandlerTest(test_util.TestCase):
     buffers |= {"ih": f32(5, 4), "hh": f32(5, 5)} | dict(operands)
     shapes = {"y": (2, 3, 5), "h": (1, 2, 5)} | dict(results)
     flags = "bidirectional reverse time_major has_bias has_projection"
-    flags += " has_lengths has_mask has_reset has_keep"
+    flags += " has_lengths has_mask has_reset has_keep packed"
     defaults = dict.fromkeys(flags.split(), False)
-    defaults |= {"cell": np.int32(3), "layers": 1, "keep_scale": 1.0}
+    defaults |= {
+      "cell": np.int32(3),
+      "layers": 1,
+      "keep_scale": 1.0,
+      "has_y": True,
+    }
     native.module("cpu")
     types = [jax.ShapeDtypeStruct(s, "f") for s in shapes.values() if s]
     return jax.block_until_ready(
@@ -169,13 +212,20 @@ class HandlerTest(test_util.TestCase):
 
   @parameterized.parameters(
     ({"cell": np.int32(5)}, "cell=5 is unknown"),
-    ({"cell": np.int32(1)}, r"h is .*, but must be .*\[1,2,1\]"),
+    ({"cell": np.int32(1)}, r"weight_ih is .*, but must be .*\[15,4\]"),
+    ({"packed": True}, "wrong rank"),
+    (
+      {"packed": True, "operands": {"ih": np.zeros((1, 2, 4, 3), "f")}},
+      "laid out for this CPU is",
+    ),
+    ({"has_y": False}, "the final h is"),
+    ({"results": {"y": (7, 2, 3, 5)}}, "wrong rank"),
     ({"layers": 2**40}, "no network has"),
     ({"has_projection": True}, "no network has"),
     ({"has_bias": True}, "bias_ih"),
     ({"has_lengths": True}, "lengths is"),
     ({"time_major": True}, "h is"),
-    ({"operands": {"x": np.zeros((2, 3), "f")}}, "must have ranks"),
+    ({"operands": {"x": np.zeros((2, 3), "f")}}, "wrong rank"),
     ({"operands": {"x": np.zeros((2, 3, 4), "i")}}, "cannot compute"),
     ({"operands": {"hh": np.zeros((5, 4), "f")}}, "weight_hh is"),
     (

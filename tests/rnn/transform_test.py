@@ -137,14 +137,33 @@ class TransformTest(test_util.TestCase):
     self.assert_calls(hlo, _FORWARD)
 
   @parameterized.parameters((0, None, None), (0, 0, None))
-  def test_ensemble(self, *axes):
+  def test_ensemble_is_one_call(self, *axes):
     hlo = self.compare(lambda f: _grad(jax.vmap(f, axes)), *self.stacked(*axes))
-    self.assert_calls(hlo, _FORWARD, _BACKWARD, looped=True)
+    self.assert_calls(hlo, _FORWARD, _BACKWARD)
+
+  def test_networks_mapped_along_two_axes_are_one_call(self):
+    def transform(f):
+      def one(matrices, biases, x, state):
+        return f(rnn.Params(matrices | biases, "lstm"), x, state)
+
+      inner = jax.vmap(
+        jax.vmap(one, (None, None, 0, None)), (0, None, None, None)
+      )
+      return _grad(jax.vmap(inner, (None, 0, None, 0)))
+
+    params, x, state = self.stacked(0, 0, 0)
+    matrices, biases = (
+      {name: w for name, w in params.weights.items() if name.startswith(kind)}
+      for kind in ("weight", "bias")
+    )
+    matrices = jax.tree.map(lambda w: w[:3], matrices)
+    hlo = self.compare(transform, matrices, biases, x, state)
+    self.assert_calls(hlo, _FORWARD, _BACKWARD)
 
   def test_per_example_gradients(self):
     axes = None, 0, None
     hlo = self.compare(lambda f: jax.vmap(_grad(f), axes), *self.stacked(*axes))
-    self.assert_calls(hlo, _FORWARD, _BACKWARD, looped=True)
+    self.assert_calls(hlo, _FORWARD, _BACKWARD)
 
   def test_vmap_over_nothing(self):
     params, x, state = self.args

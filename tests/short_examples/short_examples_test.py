@@ -64,9 +64,9 @@ class RecurrentPolicyTest(test_util.TestCase):
     world, _ = collect(params, world, jax.random.key(1))
     _, rollout = collect(params, world, jax.random.key(2))
     self.assertBetween(rollout.first[0].mean(), 0.05, 0.95)
-    arguments = params, rollout.seen, rollout.first, world.memory
-    self.assert_runs_on("cpu", recurrent_policy.policy, *arguments)
-    logits, _ = recurrent_policy.policy(*arguments)
+    arguments = params, rollout, world.memory
+    self.assert_runs_on("cpu", recurrent_policy.replay, *arguments)
+    logits = recurrent_policy.replay(*arguments)
     self.assert_close(logits, rollout.logits, atol=1e-5)
 
 

@@ -1,4 +1,4 @@
-load("//tools:defs.bzl", "simd_library")
+load("//tools:defs.bzl", "jax_ext_cc_library", "simd_library")
 load("//tools:hooks.bzl", "py_deps")
 load(":benchmark.bzl", "benchmark")
 
@@ -20,7 +20,7 @@ py_library(
     name = "fused_cases",
     srcs = ["fused_cases.py"],
     visibility = ["//tests/codegen:__pkg__"],
-    deps = ["//jax_ext"] + py_deps("optax"),
+    deps = ["//jax_ext"],
 )
 
 py_library(
@@ -35,17 +35,43 @@ py_library(
     ["*.py"],
     exclude = [
         "*_*.py",
+        "launches.py",
         "timing.py",
     ],
 )]
 
+# It compiles for a GPU as the tests do, and needs none.
+py_binary(
+    name = "launches",
+    testonly = True,
+    srcs = ["launches.py"],
+    visibility = ["//tests/rnn:__pkg__"],
+    deps = [
+        ":timing",
+        "//jax_ext",
+        "//tests/h100",
+    ] + py_deps("flax"),
+)
+
 simd_library(
     name = "fma_peak_main",
     src = "fma_peak.cc",
-    deps = ["//jaxlib_ext/cpu:parallel"],
+    deps = ["//jaxlib_ext/cpu:machine"],
 )
 
 cc_binary(
     name = "fma_peak",
     deps = [":fma_peak_main"],
+)
+
+jax_ext_cc_library(
+    name = "rnn_workers_main",
+    srcs = ["rnn_workers.cc"],
+    deps = ["//jaxlib_ext/cpu/rnn:kernels"],
+    alwayslink = True,
+)
+
+cc_binary(
+    name = "rnn_workers",
+    deps = [":rnn_workers_main"],
 )

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "jaxlib_ext/cpu/parallel.h"
+#include "jaxlib_ext/cpu/machine.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tools/benchmarks/fma_peak.cc"

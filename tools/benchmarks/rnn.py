@@ -8,20 +8,25 @@ import pathlib
 import shutil
 import statistics
 import subprocess
+from typing import Any
 
 import jax
 import numpy as np
 import tqdm
 
+from jax_ext import rnn
 from jax_ext._src import native
 from tools.benchmarks import rnn_chart
 from tools.benchmarks import rnn_features
 from tools.benchmarks import rnn_models
+from tools.benchmarks import rnn_steps
 from tools.benchmarks import timing
 from tools.benchmarks.rnn_models import Case
 
 _HERE = pathlib.Path(__file__).parent
 _OURS = "jax_ext"
+# Forward, the other frameworks prepare their weights once, and so does _OURS.
+_UNPACKED = "On Params"
 _PEERS = ("PyTorch", "ONNX Runtime", "OpenVINO", "Flax", "scan")
 
 # Batch, steps, features, hidden size, layers.
@@ -60,22 +65,24 @@ class Measurement:
   seconds: Mapping[str, float]
   temporary_bytes: Mapping[str, int]
 
-  @property
-  def speed_up(self) -> float:
-    fastest = min(t for name, t in self.seconds.items() if name != _OURS)
-    return fastest / self.seconds[_OURS]
+  def speed_up(self, ours: str = _OURS) -> float:
+    fastest = min(t for name, t in self.seconds.items() if name in _PEERS)
+    return fastest / self.seconds[ours]
 
 
 def measure(
   case: Case, train: bool, peer: timing.Peer | None, rounds: int
 ) -> Measurement:
   x = case.x()
-  models = {
+  models: dict[str, tuple[rnn_models.Model, Any]] = {
     _OURS: (rnn_models.ours, case.params()),
     "Flax": rnn_models.flax_rnn(case),
     "scan": rnn_models.hoisted_scan(case),
   }
-  if not train:  # A fast wrong answer would not count.
+  if not train:
+    models[_UNPACKED] = models[_OURS]
+    models[_OURS] = rnn_models.ours, rnn.pack(case.params())
+    # A fast wrong answer would not count.
     run = lambda model, weights: jax.jit(model)(weights, x)
     ours, scan = run(*models[_OURS]), run(*models["scan"])
     np.testing.assert_allclose(ours, scan, atol=1e-5)
@@ -97,29 +104,46 @@ def print_table(
   mode: str, results: Mapping[str, Measurement], peak: float
 ) -> None:
   ran = next(iter(results.values())).seconds
-  names = [name for name in (_OURS, *_PEERS) if name in ran]
+  names = [name for name in (_OURS, _UNPACKED, *_PEERS) if name in ran]
   rows = [["Case", *names, "Speed-up", "Of peak", "MB", "Flax MB"]]
   for label, result in results.items():
     rows.append(
       [
         label,
         *(timing.milliseconds(result.seconds[name]) for name in names),
-        f"{result.speed_up:.2f}x",
+        f"{result.speed_up():.2f}x",
         f"{result.flops / result.seconds[_OURS] / peak / 1e9:.0%}",
         *(f"{result.temporary_bytes[n] / 1e6:.1f}" for n in (_OURS, "Flax")),
       ]
     )
-  mean = statistics.geometric_mean(r.speed_up for r in results.values())
-  print(f"\n{mode.capitalize()}, median ms:\n\n{timing.markdown_table(rows)}")
-  print(f"\nGeometric mean over the fastest peer: {mean:.2f}x")
+  print(f"\n{mode.capitalize()}, median ms:\n\n{timing.markdown_table(rows)}\n")
+  for name in filter(ran.__contains__, (_OURS, _UNPACKED)):
+    mean = statistics.geometric_mean(r.speed_up(name) for r in results.values())
+    print(f"{name}, geometric mean over the fastest peer: {mean:.2f}x")
 
 
-def compare_with_peers(args: argparse.Namespace) -> None:
-  peer = None
-  if args.peer_python:
-    peer = timing.Peer(args.peer_python, _HERE / "rnn_peers.py")
-  else:
-    print("The other frameworks are left out: pass --peer_python.")
+def compare_xla_path(rounds: int) -> None:
+  """Times what trains where there is no kernel."""
+  rows = [["Training", '"xla"', "scan", "Speed-up"]]
+  ours = lambda params, x: rnn.apply(params, x, implementation="xla")[0]
+  for label, case in tqdm.tqdm(_SUITES["main"].items(), disable=None):
+    models = {
+      "xla": (ours, case.params()),
+      "scan": rnn_models.hoisted_scan(case),
+    }
+    samplers = {
+      name: rnn_models.compile_model(*model, case.x(), train=True).sampler
+      for name, model in models.items()
+    }
+    times = timing.medians(samplers, rounds=rounds)
+    speed_up = f"{times['scan'] / times['xla']:.2f}x"
+    rows.append([label, *map(timing.milliseconds, times.values()), speed_up])
+  print(timing.markdown_table(rows))
+
+
+def compare_with_peers(
+  args: argparse.Namespace, peer: timing.Peer | None
+) -> None:
   results: dict[str, dict[str, Measurement]] = {"forward": {}, "training": {}}
   peak = 0.0
   for label, case in tqdm.tqdm(_SUITES[args.suite].items(), disable=None):
@@ -127,14 +151,12 @@ def compare_with_peers(args: argparse.Namespace) -> None:
     peak = max(peak, float(subprocess.check_output([_HERE / "fma_peak"])))
     for mode, by_case in results.items():
       by_case[label] = measure(case, mode == "training", peer, args.rounds)
-  if peer:
-    peer.close()
   print(f"FMA peak: {peak:.0f} GFLOP/s")
   for mode, by_case in results.items():
     print_table(mode, by_case, peak)
   if args.chart:
     speed_ups = {
-      mode: {label: result.speed_up for label, result in by_case.items()}
+      mode: {label: result.speed_up() for label, result in by_case.items()}
       for mode, by_case in results.items()
     }
     folder = os.environ.get("BUILD_WORKING_DIRECTORY", "")
@@ -145,9 +167,11 @@ def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument(
     "--peer_python",
-    help="an interpreter that has some of torch, onnx, onnxruntime and openvino",
+    help="an interpreter with some of torch, onnx, onnxruntime and openvino",
   )
-  parser.add_argument("--suite", choices=[*_SUITES, "features"], default="main")
+  parser.add_argument(
+    "--suite", choices=[*_SUITES, "features", "steps", "xla"], default="main"
+  )
   parser.add_argument("--rounds", type=int, default=7)
   parser.add_argument("--chart", help="an SVG file to draw the speed-ups in")
   args = parser.parse_args()
@@ -159,8 +183,20 @@ def main() -> None:
   print(f"jax {jax.__version__}, {native.module('cpu').instruction_set()}")
   if args.suite == "features":
     rnn_features.report(args.rounds)
+  elif args.suite == "xla":
+    compare_xla_path(args.rounds)
   else:
-    compare_with_peers(args)
+    peer = None
+    if args.peer_python:
+      peer = timing.Peer(args.peer_python, _HERE / "rnn_peers.py")
+    else:
+      print("The other frameworks are left out: pass --peer_python.")
+    if args.suite == "steps":
+      rnn_steps.report(peer, args.rounds)
+    else:
+      compare_with_peers(args, peer)
+    if peer:
+      peer.close()
 
 
 if __name__ == "__main__":

@@ -1,20 +1,16 @@
 """What the RNN's features cost, and how it grows, against its plain self."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import subprocess
 import sys
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_ext import rnn
 from tools.benchmarks import rnn_models
 from tools.benchmarks import timing
 from tools.benchmarks.rnn_models import Case
@@ -29,32 +25,6 @@ def _ours(
   model = functools.partial(rnn_models.ours, **options)
   x = case.x().astype(dtype)
   return rnn_models.compile_model(model, case.params(dtype=dtype), x, train)
-
-
-def _stepwise(case: Case) -> tuple[Compiled, Compiled]:
-  """Returns ours and a plain cell, each called for one step at a time."""
-
-  def ours(params: Any, state: Any, x: jax.Array) -> Any:
-    return rnn.apply(params, x[:, None], state)[1]
-
-  def plain(w: Any, state: Any, x: jax.Array) -> Any:
-    h, c = state if case.cell == "lstm" else (state, state)
-    from_x = x @ w[0] + w[2]
-    h, c = rnn_models.plain_cell(case.cell, (h[0], c[0]), from_x, w[1], w[3])
-    return (h[None], c[None]) if case.cell == "lstm" else h[None]
-
-  def compiled(step: Callable[..., Any], weights: Any) -> Compiled:
-    def model(weights: Any, inputs: Any) -> Any:
-      advance = lambda state, x: (step(weights, state, x), None)
-      return jax.lax.scan(advance, *inputs)[0]
-
-    zeros = jnp.zeros((1, case.batch, case.hidden))
-    state = (zeros, zeros) if case.cell == "lstm" else zeros
-    inputs = state, case.x().swapaxes(0, 1)
-    return rnn_models.compile_model(model, weights, inputs, train=False)
-
-  ((weights,),) = rnn_models.hoisted_scan(case)[1]
-  return compiled(ours, case.params()), compiled(plain, weights)
 
 
 def _crowded(model: Compiled) -> Compiled:
@@ -75,10 +45,6 @@ def _crowded(model: Compiled) -> Compiled:
 
 
 def _comparisons() -> Iterator[tuple[str, Compiled, Compiled]]:
-  for cell, batch in itertools.product(("lstm", "gru"), (1, 64)):
-    for steps, where in ((1, "under jit"), (100, "in a scan of 100")):
-      label = f"One {cell.upper()} step, B={batch} / the cell, {where}"
-      yield label, *_stepwise(Case(cell, batch, steps, 256, 256))
   for batch in (1, 16):
     alone = _ours(Case("lstm", batch, 200, 256, 256), train=True)
     yield f"Every core busy / idle, B={batch}, training", _crowded(alone), alone
@@ -111,7 +77,7 @@ def report(rounds: int) -> None:
         label,
         *map(timing.milliseconds, times),
         f"{times[0] / times[1]:.2f}x",
-        "-" if label.startswith("One") else f"{memory[0] / memory[1]:.2f}x",
+        f"{memory[0] / memory[1]:.2f}x",
       ]
     )
   print(timing.markdown_table(rows))

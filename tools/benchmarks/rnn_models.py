@@ -4,7 +4,6 @@ from collections.abc import Callable
 import dataclasses
 from typing import Any
 
-from flax import linen
 import jax
 import jax.numpy as jnp
 
@@ -96,6 +95,8 @@ def hoisted_scan(case: Case) -> tuple[Model, Any]:
 
 
 def flax_rnn(case: Case) -> tuple[Model, Any]:
+  from flax import linen  # A machine that is lent for its GPU may lack it.
+
   kind = linen.OptimizedLSTMCell if case.cell == "lstm" else linen.GRUCell
   # The default, an orthogonal matrix, takes seconds to draw.
   init = linen.initializers.lecun_normal()

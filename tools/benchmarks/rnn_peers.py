@@ -27,9 +27,14 @@ def _torch(
   return lambda: torch.autograd.grad(model(inputs)[0].sum(), wrt)
 
 
+def _state_names(cell: str, layer: int) -> list[str]:
+  return [f"{kind}{layer}" for kind in ("hc" if cell == "lstm" else "h")]
+
+
 def _onnx_model(
-  x: np.ndarray, cell: str, hidden: int, layers: int, both: bool
+  x: np.ndarray, cell: str, hidden: int, layers: int, both: bool, frames: bool
 ) -> bytes:
+  """With `frames`, the layers' states are further inputs and outputs."""
   from onnx import helper
   from onnx import numpy_helper
   from onnx import TensorProto
@@ -42,6 +47,10 @@ def _onnx_model(
   if both:
     options["direction"] = "bidirectional"
   count, nodes = 1 + both, []
+  info = lambda name, shape=None: helper.make_tensor_value_info(
+    name, TensorProto.FLOAT, shape
+  )
+  inputs, outputs = [info("x0", x.shape)], [info(f"x{layers}")]
   merged = np.array([*x.shape[:2], count * hidden])
   constants = [numpy_helper.from_array(merged, "shape")]
   for i in range(layers):
@@ -54,7 +63,18 @@ def _onnx_model(
       value = rng.uniform(-1, 1, shape) * hidden**-0.5
       constants.append(numpy_helper.from_array(value.astype(x.dtype), name))
     node = helper.make_node
-    nodes.append(node(cell.upper(), [f"x{i}", *shapes], [f"y{i}"], **options))
+    states = _state_names(cell, i) if frames else []
+    finals = [f"final_{name}" for name in states]
+    inputs += [info(name, (count, x.shape[1], hidden)) for name in states]
+    outputs += map(info, finals)
+    nodes.append(
+      node(
+        cell.upper(),
+        [f"x{i}", *shapes, "", *states],
+        [f"y{i}", *finals],
+        **options,
+      )
+    )
     if both:
       nodes.append(node("Transpose", [f"y{i}"], [f"t{i}"], perm=[0, 2, 1, 3]))
     source = f"t{i}" if both else f"y{i}"
@@ -62,8 +82,8 @@ def _onnx_model(
   graph = helper.make_graph(
     nodes,
     "rnn",
-    [helper.make_tensor_value_info("x0", TensorProto.FLOAT, x.shape)],
-    [helper.make_tensor_value_info(f"x{layers}", TensorProto.FLOAT, None)],
+    inputs,
+    outputs,
     constants,
   )
   model = helper.make_model(
@@ -80,7 +100,15 @@ def _onnx_runtime(model: bytes, x: np.ndarray) -> Callable[[], Any]:
   # Its threads would otherwise spin on, through the next framework's turn.
   settings.add_session_config_entry("session.force_spinning_stop", "1")
   session = onnxruntime.InferenceSession(model, settings)
-  return lambda: session.run(None, {"x0": x})
+  states = {
+    s.name: np.zeros(s.shape, x.dtype) for s in session.get_inputs()[1:]
+  }
+
+  def run() -> None:
+    _, *finals = session.run(None, {"x0": x, **states})
+    states.update(zip(list(states), finals))
+
+  return run
 
 
 def _openvino(model: bytes, x: np.ndarray) -> Callable[[], Any]:
@@ -108,18 +136,19 @@ def prepare(
   layers: int,
   bidirectional: bool,
   train: bool,
+  frames: bool = False,
 ) -> dict[str, Callable[[], Any]]:
   """Returns a function to time for each framework that is installed."""
   # Time-major, which is what both are fastest on.
   x = np.random.default_rng(0).standard_normal((steps, batch, features), "f")
   runs = {}
-  if importlib.util.find_spec("torch"):
+  if not frames and importlib.util.find_spec("torch"):
     runs["PyTorch"] = _torch(x, cell, hidden, layers, bidirectional, train)
   if not train and importlib.util.find_spec("onnx"):
-    model = _onnx_model(x, cell, hidden, layers, bidirectional)
+    model = _onnx_model(x, cell, hidden, layers, bidirectional, frames)
     if importlib.util.find_spec("onnxruntime"):
       runs["ONNX Runtime"] = _onnx_runtime(model, x)
-    if importlib.util.find_spec("openvino"):
+    if not frames and importlib.util.find_spec("openvino"):
       runs["OpenVINO"] = _openvino(model, x)
   return runs
 

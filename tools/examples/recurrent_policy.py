@@ -40,27 +40,21 @@ class Rollout(NamedTuple):
 def start(key: jax.Array) -> tuple[Any, World]:
   core = rnn.init(key, "gru", CUES, UNITS)
   zeros = jnp.zeros(ENVIRONMENTS, int)
-  world = World(zeros, zeros, jnp.zeros((1, ENVIRONMENTS, UNITS)))
+  world = World(zeros, zeros, rnn.initial_state(core, ENVIRONMENTS))
   return {"core": core, "head": jnp.zeros((UNITS, CUES))}, world
 
 
-def policy(
-  params: Any, seen: jax.Array, first: jax.Array, memory: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-  y, memory = rnn.apply(
-    params["core"], seen, memory, reset=first, time_major=True
-  )
-  return y @ params["head"], memory
-
-
 def collect(params: Any, world: World, key: jax.Array) -> tuple[World, Rollout]:
+  core = rnn.pack(params["core"])  # Once for the whole rollout.
+
   def step(world: World, draws: tuple[jax.Array, ...]) -> tuple[World, Rollout]:
     new_cue, new_length, noise = draws
     first = world.steps_left == 0
     cue = jnp.where(first, new_cue, world.cue)
     steps_left = jnp.where(first, new_length, world.steps_left) - 1
     seen = jax.nn.one_hot(cue, CUES) * first[:, None]
-    (logits,), memory = policy(params, seen[None], first[None], world.memory)
+    y, memory = rnn.step(core, seen, world.memory, reset=first)
+    logits = y @ params["head"]
     action, last = jnp.argmax(logits + noise, -1), steps_left == 0
     record = Rollout(seen, first, last, action, last & (action == cue), logits)
     return World(cue, steps_left, memory), record
@@ -74,11 +68,18 @@ def collect(params: Any, world: World, key: jax.Array) -> tuple[World, Rollout]:
   return jax.lax.scan(step, world, draws)
 
 
+def replay(params: Any, rollout: Rollout, memory: jax.Array) -> jax.Array:
+  """Returns the logits again, from the memory that the rollout began with."""
+  y, _ = rnn.apply(
+    params["core"], rollout.seen, memory, reset=rollout.first, time_major=True
+  )
+  return y @ params["head"]
+
+
 def loss(params: Any, rollout: Rollout, memory: jax.Array) -> jax.Array:
-  """REINFORCE, replaying the rollout from the memory that it began with."""
-  logits, _ = policy(params, rollout.seen, rollout.first, memory)
+  """REINFORCE."""
   surprise = optax.softmax_cross_entropy_with_integer_labels(
-    logits, rollout.action
+    replay(params, rollout, memory), rollout.action
   )
   advantage = rollout.reward - rollout.reward.mean(where=rollout.last)
   return (advantage * surprise).mean(where=rollout.last)

@@ -1,6 +1,6 @@
 """Streams a signal, chunk by chunk, through a model that PyTorch trained.
 
-    tools/bazel run //tools/examples:stream_torch -- --chunk 64
+    tools/bazel run //tools/examples:stream_torch -- --chunk 64  # Or 1
 
 The model is a two-layer GRU and a linear head, from denoiser/train.py.
 """
@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import pathlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_ext import rnn
@@ -22,22 +21,20 @@ def stream(
   state_dict: Mapping[str, np.ndarray], chunks: Iterable[np.ndarray], size: int
 ) -> Iterator[np.ndarray]:
   """Yields the output for each `[1, at most size, 1]` chunk as it arrives."""
-  gru = rnn.from_torch(state_dict, "gru", prefix="gru.")
+  gru = rnn.pack(rnn.from_torch(state_dict, "gru", prefix="gru."))
   weight, bias = state_dict["head.weight"], state_dict["head.bias"]
-
-  @jax.jit
-  def step(
-    x: np.ndarray, length: int, h: jax.Array
-  ) -> tuple[jax.Array, jax.Array]:
-    y, h = rnn.apply(gru, x, h, lengths=[length])
-    return y @ weight.T + bias, h
-
-  h = jnp.zeros((2, 1, weight.shape[1]))
+  apply, h = jax.jit(rnn.apply), rnn.initial_state(gru, 1)
   for chunk in chunks:
-    # Padding short chunks lets one compilation serve them all.
     length = chunk.shape[1]
-    y, h = step(np.pad(chunk, [(0, 0), (0, size - length), (0, 0)]), length, h)
-    yield np.asarray(y)[:, :length]
+    if length == 1:
+      y, h = rnn.step(gru, chunk[:, 0], h)
+      outputs = np.asarray(y)[:, None]
+    else:
+      # Padding short chunks lets one compilation serve them all.
+      x = np.pad(chunk, [(0, 0), (0, size - length), (0, 0)])
+      y, h = apply(gru, x, h, lengths=np.array([length]))
+      outputs = np.asarray(y)[:, :length]
+    yield outputs @ weight.T + bias
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from .. import native
 from . import allocate
 from . import cpu_call
 from . import divide
@@ -40,7 +41,10 @@ def after(name: str, result: _T) -> _T:
 
 
 def available_cores() -> int:
-  return len(os.sched_getaffinity(0))
+  try:
+    return native.module("cpu").available_cores()
+  except ImportError:  # Then no kernel runs on them.
+    return 1
 
 
 def stages(program: Program, target: Target) -> list[divide.Stage]:

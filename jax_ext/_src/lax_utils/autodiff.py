@@ -12,9 +12,12 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from .. import compat
+from . import kernels
 from . import levels as levels_lib
 from . import partitioning
 from . import primitives
+from .call import Call
+from .kernels import Kernel
 from .levels import FlatFunction
 from .levels import Level
 from .primitives import Levels
@@ -97,6 +100,17 @@ def _reference_jvp(
   return list(results), result_tangents
 
 
+def _likely(call: Call, primals: Sequence[Any]) -> list[Kernel]:
+  """Returns the kernels to save residuals for. Others would make them again."""
+  candidates = call.candidates()
+  if any(isinstance(x, jax.core.Tracer) for x in primals):
+    return candidates
+  # With no jit to remove them, the other kernels' fillers would take memory.
+  platforms = kernels.Target.for_arrays(primals).platforms
+  here = [k for k in candidates if k.platform in (*platforms, None)]
+  return here[:1]
+
+
 def _native_jvp(
   stage: Forward,
   levels: Levels,
@@ -107,7 +121,7 @@ def _native_jvp(
   call, active = stage.call, _active(tangents)
   saved = stage.saved
   if not saved:
-    offers = [call.residuals(k) for k in call.candidates() if k.backward]
+    offers = [call.residuals(k) for k in _likely(call, primals) if k.backward]
     # Under vmap, merging the batch is worth making opaque residuals again.
     saved = tuple(r for r in offers if not (r.opaque and levels))
   saving = Forward(call, saved)
@@ -196,8 +210,13 @@ def derivative_transpose(
     Level(v.size, v.operands[:fixed] + v.results, v.operands[fixed:])
     for v in levels
   )
+  transposed = stage.transposed()
+  if isinstance(stage, Tangent):
+    numbers = pick(range(len(stage.inexact)), stage.inexact)
+    zeros = pick(numbers, [isinstance(x, ad.Zero) for x in cotangents])
+    transposed = dataclasses.replace(transposed, unused=frozenset(zeros))
   values = primitives.bind(
-    stage.transposed(),
+    transposed,
     swapped,
     *args[:fixed],
     *map(ad.instantiate_zeros, cotangents),
@@ -241,13 +260,19 @@ def forward_transpose(
 def forward_dce(
   used: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[list[bool], JaxprEqn | None]:
-  """Stops saving residuals that nothing reads, as under `jax.checkpoint`."""
+  """Notes the results that nothing reads, and stops saving such residuals."""
   if not any(used):
     return [False] * len(eqn.invars), None
-  count = len(eqn.params["stage"].call.results)
-  if not any(used[count:]):
-    stage, levels = _without_residuals(**eqn.params)
-    eqn = eqn.replace(
-      outvars=eqn.outvars[:count], params={"stage": stage, "levels": levels}
+  stage, levels = eqn.params["stage"], eqn.params["levels"]
+  count, outvars = len(stage.call.results), eqn.outvars
+  if not any(used[count:]):  # As under `jax.checkpoint`.
+    (stage, levels), outvars = (
+      _without_residuals(stage, levels),
+      outvars[:count],
     )
-  return [True] * len(eqn.invars), eqn
+  unused = frozenset(i for i in range(count) if not used[i])
+  params = {
+    "stage": dataclasses.replace(stage, unused=unused),
+    "levels": levels,
+  }
+  return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)

@@ -1,6 +1,6 @@
 """Everything static about one call of an op."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 import dataclasses
 import functools
 from typing import Any
@@ -70,15 +70,32 @@ class Call:
     """Calls a function that takes the op's arguments, on flattened ones."""
     return function(*self.operand_tree.unflatten(flat), **self.params)
 
-  def _trace(self, function: Callable[..., Any]) -> Any:
-    return jax.eval_shape(lambda *a: self.apply(function, a), *self.operands)
+  def run(
+    self,
+    kernel: Kernel,
+    function: Callable[..., Any],
+    flat: Sequence[Any],
+    unused: Container[int] = (),
+  ) -> Any:
+    """Calls a kernel's `forward` or `save`."""
+    if kernel.skips_unused:
+      used = [i not in unused for i in range(len(self.results))]
+      function = functools.partial(
+        function, used=self.result_tree.unflatten(used)
+      )
+    return self.apply(function, flat)
+
+  def _trace(self, function: Callable[[Sequence[Any]], Any]) -> Any:
+    return jax.eval_shape(lambda *flat: function(flat), *self.operands)
 
   def _rule(self, rule: str | Callable[..., str]) -> str:
     return rule if isinstance(rule, str) else self.apply(rule, self.operands)
 
   @functools.cached_property
   def _outputs(self) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(self._trace(self.op.reference))
+    return jax.tree.flatten(
+      self._trace(functools.partial(self.apply, self.op.reference))
+    )
 
   @functools.cached_property
   def results(self) -> Types:
@@ -98,7 +115,9 @@ class Call:
 
   def residuals(self, kernel: Kernel) -> Residuals:
     """Returns what `kernel` saves for its backward pass."""
-    saved = self._trace(kernel.save)[1] if kernel.save else ()
+    saved = ()
+    if kernel.save:
+      saved = self._trace(functools.partial(self.run, kernel, kernel.save))[1]
     types, tree = jax.tree.flatten(saved)
     labels = axes.whole(types)
     if kernel.residual_sharding is not None:
@@ -109,7 +128,8 @@ class Call:
   def declines(self, kernel: Kernel) -> str | None:
     """Returns the kernel's objection to the operands, on any device."""
     shapes = [t.shape for t in self.operands + self.results]
-    if not all(compat.is_constant_dim(d) for shape in shapes for d in shape):
+    fixed = all(compat.is_constant_dim(d) for shape in shapes for d in shape)
+    if kernel.platform and not fixed:
       return "a dimension is symbolic"
     return kernel.declines and self.apply(kernel.declines, self.operands)
 
@@ -124,16 +144,25 @@ class Call:
   def refuse_named_kernel(self) -> None:
     """Raises if `implementation` names a kernel that declines the operands."""
     for kernel in self.op.kernels:
-      if kernel.name == self.implementation:
+      if kernel.platform and kernel.name == self.implementation:
         self.choose(kernels.Target((kernel.platform,), None))
 
-  def choose(self, target: kernels.Target) -> kernels.Choice:
+  def choose(
+    self, target: kernels.Target, mapped: bool = False
+  ) -> kernels.Choice:
+    def declines_default(kernel: Kernel) -> str | None:
+      rule = kernel.declines_default
+      return rule and self.apply(
+        functools.partial(rule, mapped=mapped), self.operands
+      )
+
     return kernels.choose(
       self.op.name,
       self.op.kernels,
       self.implementation,
       target,
       self.declines,
+      declines_default,
     )
 
 

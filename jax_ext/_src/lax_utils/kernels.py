@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
+import os
 from typing import Any
 
 import jax
@@ -11,6 +12,22 @@ from .. import compat
 from .. import diagnostics
 
 XLA = "xla"
+ALLOW = "JAX_EXT_ALLOW"
+
+# Our own back ends, which load on first use, and those of users' kernels.
+_NAMES = {"cpu", "cudnn", "gpu", "miopen", XLA}
+
+
+def allowed_names() -> set[str]:
+  """Returns the back ends that the whole program has opted in to."""
+  setting = os.environ.get(ALLOW, "")
+  names = {name.strip() for name in setting.split(",")} - {""}
+  if unknown := names - _NAMES:
+    raise ValueError(
+      f"{ALLOW}={setting!r} names {sorted(unknown)}, but the back ends are "
+      f"{sorted(_NAMES)}."
+    )
+  return names
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +40,8 @@ class Kernel:
 
   Attributes:
     name: What users pass as `implementation`.
-    platform: "cpu", "cuda", "rocm" or "tpu".
+    platform: "cpu", "cuda", "rocm" or "tpu". None is for a last kernel, named
+      "xla" and written in plain JAX, which JAX itself maps and partitions.
     forward: Returns the results.
     save: Returns `(results, residuals)` when a backward pass may follow. By
       default `forward` runs, with no residuals.
@@ -39,23 +57,37 @@ class Kernel:
       back end cannot run them, or None.
     declines_device: The same for the `jax.Device` being compiled for, which is
       None when it is abstract.
+    declines_default: The same as `declines`, for `implementation=None` alone.
+      It also takes `mapped`, which says whether an operand is under `vmap`.
     automatic: Whether `implementation=None` may choose it. False suits a kernel
-      that has not passed its tests on real hardware.
+      that has not passed its tests on real hardware, and leaves the choice to
+      `JAX_EXT_ALLOW`.
+    vectorised: Whether `jax.vmap` of its functions is one call. That then takes
+      the place of a loop, where a mapped axis cannot join a named one.
+    skips_unused: Whether `forward` and `save` take `used`, a flag for each
+      result, and `backward` takes None for a cotangent that is zero. An unused
+      result may be any array of its type.
   """
 
   name: str
-  platform: str
+  platform: str | None
   forward: Callable[..., Any]
   save: Callable[..., tuple[Any, Any]] | None = None
   backward: Callable[..., Any] | None = None
   residual_sharding: str | Callable[..., str] | None = None
   declines: Callable[..., str | None] | None = None
   declines_device: Callable[[jax.Device | None], str | None] | None = None
+  declines_default: Callable[..., str | None] | None = None
   automatic: bool = True
+  vectorised: bool = False
+  skips_unused: bool = False
+
+  def __post_init__(self) -> None:
+    _NAMES.add(self.name)
 
   def allowed_by(self, implementation: str | None) -> bool:
     if implementation is None:
-      return self.automatic
+      return self.name in allowed_names() or self.automatic
     return implementation == self.name
 
 
@@ -75,6 +107,28 @@ class Target:
       compat.lowering_for_export(ctx),
     )
 
+  @classmethod
+  def for_arrays(cls, arrays: Sequence[Any]) -> "Target":
+    """Returns the device that `jax.jit` would run these arguments on."""
+    placed = [
+      next(iter(x.sharding.device_set))
+      for x in arrays
+      if not isinstance(x, jax.core.Tracer)
+      and getattr(x, "committed", isinstance(x, jax.ShapeDtypeStruct))
+      and x.sharding is not None
+      and not isinstance(
+        getattr(x.sharding, "mesh", None), jax.sharding.AbstractMesh
+      )
+    ]
+    device = placed[0] if placed else jax.config.jax_default_device
+    if not isinstance(device, jax.Device):
+      device = jax.local_devices(backend=device)[0]
+    platform = device.platform
+    if platform == "gpu":
+      version = device.client.platform_version.lower()
+      platform = "rocm" if "rocm" in version else "cuda"
+    return cls((platform,), device)
+
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
@@ -92,7 +146,7 @@ def check_implementation(
   op_name: str, kernels: Sequence[Kernel], implementation: Any
 ) -> None:
   """Raises unless `implementation` is None or names a back end."""
-  names = [*dict.fromkeys(kernel.name for kernel in kernels), XLA]
+  names = list(dict.fromkeys([*(kernel.name for kernel in kernels), XLA]))
   if implementation is not None and implementation not in names:
     raise ValueError(
       f"{op_name}: implementation={implementation!r} is not None or one of "
@@ -106,6 +160,7 @@ def choose(
   implementation: str | None,
   target: Target,
   declines: Callable[[Kernel], str | None],
+  declines_default: Callable[[Kernel], str | None] = lambda _: None,
 ) -> Choice:
   """Picks the first of `kernels` that takes a call.
 
@@ -115,6 +170,7 @@ def choose(
     implementation: What the user asked for.
     target: What is being compiled for.
     declines: Returns a kernel's objection to the call's operands, or None.
+    declines_default: The same, where the user has not named the kernel.
 
   Raises:
     ValueError: `implementation` names a back end that declines.
@@ -128,24 +184,27 @@ def choose(
       return f"it runs on {kernel.platform}, not on {platforms}"
     if implementation is None and target.for_export:
       return "jax.export uses XLA, so that the result runs anywhere"
-    if reason := declines(kernel):
+    if implementation is None and (reason := declines_default(kernel)):
       return reason
-    if kernel.declines_device and (
-      reason := kernel.declines_device(target.device)
-    ):
-      return reason
+    # Before `declines`, which may start a vendor's library.
     if not kernel.allowed_by(implementation):
       reason = (
-        "it has not passed its tests on real hardware; pass "
+        "it has not passed its tests on real hardware; once `python -m jax_ext "
+        f"check` passes, set {ALLOW}={kernel.name} or pass "
         f"implementation={kernel.name!r} to use it"
       )
       diagnostics.warn_once(f"{op_name} skips {kernel.name!r}: {reason}.")
       return reason
-    return None
+    return declines(kernel) or (
+      kernel.declines_device and kernel.declines_device(target.device)
+    )
 
   chosen, declined = None, {}
   for kernel in kernels:
-    if reason := objection(kernel):
+    if kernel.platform is None:
+      if kernel.allowed_by(implementation) and not declines(kernel):
+        chosen = chosen or kernel
+    elif reason := objection(kernel):
       declined[kernel.name] = reason
     elif chosen is None:
       chosen = kernel

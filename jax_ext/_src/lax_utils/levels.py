@@ -125,6 +125,8 @@ def merged_or_looped(
   function: FlatFunction,
   operands: Sequence[Labels],
   results: Sequence[Labels],
+  *,
+  can_vmap: bool,
 ) -> FlatFunction:
   """Maps a kernel over the levels, in as few calls as its labels allow."""
   for depth in reversed(range(len(levels))):
@@ -147,5 +149,7 @@ def merged_or_looped(
         _merge, level, shared[0], inner_in, inner_out, function
       )
     else:
-      function = functools.partial(_loop, level, function)
+      function = functools.partial(
+        _vectorise if can_vmap else _loop, level, function
+      )
   return function

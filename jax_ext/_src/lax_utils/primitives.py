@@ -75,10 +75,17 @@ def _batch(
   return bind(stage, (level, *levels), *args), [0] * count
 
 
-def choose(stage: Stage, target: kernels.Target) -> kernels.Choice:
+def choose(
+  stage: Stage, levels: Levels, target: kernels.Target
+) -> kernels.Choice:
   """Returns the back end that runs `stage`."""
-  choice = stage.call.choose(target)
+  # Both passes have the call's own operands, and so make the same choice.
+  count = len(stage.call.operands)
+  mapped = any(any(level.operands[:count]) for level in levels)
+  choice = stage.call.choose(target, mapped)
   if choice.kernel and not stage.runs_on(choice.kernel):
+    if choice.kernel.platform is None:
+      return kernels.Choice(None, choice.declined)
     reason = f"it has no kernel for {stage.name}"
     return kernels.Choice(None, {**choice.declined, choice.kernel.name: reason})
   return choice
@@ -93,6 +100,9 @@ def _on_kernel(
   """Returns the stage on `kernel`, under its `vmap`s and over its devices."""
   split = len(compat.lowering_manual_groups(ctx)[0]) > 1
   residuals = next((r for r in stage.saved if r.kernel is kernel), None)
+  if kernel.platform is None:
+    native = functools.partial(stage.native, kernel, residuals)
+    return levels_lib.vectorised(levels, native)
   labels = mergeable = stage.labels()
   if residuals and residuals.opaque:
     if split:
@@ -102,7 +112,9 @@ def _on_kernel(
       axes.whole(stage.result_types()),
     )
   function = functools.partial(stage.native, kernel, residuals)
-  mapped = levels_lib.merged_or_looped(levels, function, *mergeable)
+  mapped = levels_lib.merged_or_looped(
+    levels, function, *mergeable, can_vmap=kernel.vectorised
+  )
   if not split:
     return mapped
   return partitioning.partitioned(
@@ -113,7 +125,7 @@ def _on_kernel(
 def _lower(
   ctx: mlir.LoweringRuleContext, *args: Any, stage: Stage, levels: Levels
 ) -> Any:
-  kernel = choose(stage, kernels.Target.of(ctx)).kernel
+  kernel = choose(stage, levels, kernels.Target.of(ctx)).kernel
   if kernel:
     function = _on_kernel(ctx, stage, levels, kernel)
   else:

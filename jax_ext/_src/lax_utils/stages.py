@@ -40,7 +40,7 @@ def is_inexact(array: Any) -> bool:
   return jax.dtypes.issubdtype(array.dtype, jnp.inexact)
 
 
-def _unused(types: Types) -> list[jax.Array]:
+def _fillers(types: Types) -> list[jax.Array]:
   # NaN, so that reading one by mistake cannot pass for a gradient.
   fill = lambda t: jnp.nan if is_inexact(t) else 0
   return [jnp.full(t.shape, fill(t), t.dtype) for t in types]
@@ -53,12 +53,15 @@ class Stage(abc.ABC):
   Attributes:
     call: The call that it belongs to.
     saved: The residuals that pass from the forward to the backward pass.
+    unused: The numbers of the call's results that nothing reads or, going back,
+      whose cotangents are zero.
   """
 
   SUFFIX: ClassVar[str]
 
   call: Call
   saved: tuple[Residuals, ...]
+  unused: frozenset[int] = dataclasses.field(default=frozenset(), kw_only=True)
 
   def __repr__(self) -> str:
     return repr(self.call)
@@ -113,7 +116,7 @@ class Forward(Stage):
 
   def reference(self, *args: jax.Array) -> list[jax.Array]:
     results = self.call.apply(self.call.op.reference, args)
-    return jax.tree.leaves(results) + _unused(self.residual_types)
+    return jax.tree.leaves(results) + _fillers(self.residual_types)
 
   def runs_on(self, kernel: Kernel) -> bool:
     return True
@@ -122,18 +125,21 @@ class Forward(Stage):
     self, kernel: Kernel, residuals: Residuals | None, *args: jax.Array
   ) -> list[jax.Array]:
     if residuals and kernel.save:
-      results, kept = self.call.apply(kernel.save, args)
+      results, kept = self.call.run(kernel, kernel.save, args, self.unused)
     else:
-      results, kept = self.call.apply(kernel.forward, args), ()
+      results, kept = (
+        self.call.run(kernel, kernel.forward, args, self.unused),
+        (),
+      )
     flat = jax.tree.leaves(results)
     for other in self.saved:
       if other is residuals:
         flat += jax.tree.leaves(kept)
       else:
-        flat += self._unused_like(other, args)
+        flat += self._fillers_for(other, args)
     return flat
 
-  def _unused_like(
+  def _fillers_for(
     self, residuals: Residuals, args: Sequence[jax.Array]
   ) -> list[jax.Array]:
     """Returns fillers, sized for the share of the batch that `args` hold."""
@@ -143,7 +149,7 @@ class Forward(Stage):
       for label, size in zip(labels, arg.shape)
       if label
     }
-    return _unused(
+    return _fillers(
       tuple(
         t.update(shape=[sizes.get(x, n) for x, n in zip(labels, t.shape)])
         for t, labels in zip(residuals.types, residuals.labels)
@@ -253,9 +259,13 @@ class Backward(Derivative):
       start = len(operands) + sum(len(other.types) for other in before)
       kept = residuals.tree.unflatten(args[start:][: len(residuals.types)])
     else:
-      kept = call.apply(kernel.save, operands)[1] if kernel.save else ()
+      kept = call.run(kernel, kernel.save, operands)[1] if kernel.save else ()
     nothing = itertools.repeat(None)
     cotangents = place(args[self.num_fixed :], self.inexact, nothing)
+    if kernel.skips_unused:
+      cotangents = [
+        None if i in self.unused else x for i, x in enumerate(cotangents)
+      ]
     gradients = kernel.backward(
       kept,
       call.operand_tree.unflatten(operands),

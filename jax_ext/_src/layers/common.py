@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..rnn import api
+from ..rnn import arguments
 from ..rnn import params as params_lib
 from ..rnn.params import Params
 
@@ -107,3 +108,29 @@ def apply(
   y, state = api.apply(params, x, jax.tree.map(flat_state, state), **options)
   state = jax.tree.map(lambda s: s.reshape(len(s), *batch, s.shape[-1]), state)
   return y.reshape(*shape[:-1], y.shape[-1]), state
+
+
+def step(
+  layer: Any,
+  bidirectional: bool,
+  x: Any,
+  state: Any,
+  reset: Any,
+  **options: Any,
+) -> tuple[Any, Any]:
+  """Calls a layer on a sequence of one step."""
+  caller = f"{type(layer).__name__}.step"
+  arguments.check_runs_forward(caller, bidirectional, layer.reverse)
+  if for_sequences := sorted(
+    options.keys() & {"lengths", "mask", "time_major"}
+  ):
+    raise TypeError(f"{caller}: {for_sequences[0]} is for whole sequences.")
+  x = arguments.as_array(caller, "x", x)
+  if not x.ndim:
+    raise ValueError(
+      f"{caller}: x has shape (), but must be [*batch, features]."
+    )
+  reset = arguments.check_flags(caller, "reset", reset, x, ["*batch"])
+  reset = None if reset is None else reset[..., None]
+  y, state = layer(x[..., None, :], state, reset=reset, **options)
+  return y[..., 0, :], state

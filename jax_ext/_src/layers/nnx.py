@@ -123,6 +123,25 @@ class _Layer(nnx.Module):
     x = x if self.dtype is None else jnp.asarray(x, self.dtype)
     return common.apply(self.params, x, state, dropout=rate, key=key, **options)
 
+  def step(
+    self,
+    x: jax.typing.ArrayLike,
+    state: Any = None,
+    *,
+    reset: Any = None,
+    **options: Any,
+  ) -> tuple[jax.Array, Any]:
+    """Returns `(y, state)` for one time step, as `rnn.step` does.
+
+    Args:
+      x: `[*batch, I]`.
+      state: As in a call.
+      reset: `[*batch]`. Where it is true, the state is zeroed before the step.
+      **options: Those of a call, apart from `lengths`, `mask` and `time_major`.
+    """
+    bidirectional = "weight_ih_l0_reverse" in self.weights
+    return common.step(self, bidirectional, x, state, reset, **options)
+
 
 class LSTM(_Layer):
   """An LSTM. Its state is `(h, c)`.

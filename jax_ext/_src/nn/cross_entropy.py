@@ -17,7 +17,7 @@ _OP = "nn.cross_entropy"
 def _cross_entropy(
   logits: jax.Array, labels: jax.Array, where: Any, counts: Any, smoothing: Any
 ) -> jax.Array:
-  """`where` selects classes and `counts` examples. The last three may be None."""
+  """`where` picks classes and `counts` examples. The last three may be None."""
   wide = regions.widened(logits)
   classes: Any = logits.shape[-1]
   labels = jnp.where(labels < 0, labels + classes, labels)[..., None]

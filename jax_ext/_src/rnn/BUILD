@@ -1,8 +1,10 @@
-# What the back ends share with the reference.
+# What the back ends build on.
 py_library(
     name = "spec",
     srcs = [
         "__init__.py",
+        "layout.py",
+        "reference.py",
         "spec.py",
     ],
     visibility = [":__subpackages__"],
@@ -18,12 +20,15 @@ py_library(
         ],
         exclude = [
             "__init__.py",
+            "layout.py",
+            "reference.py",
             "spec.py",
         ],
     ),
     visibility = ["//jax_ext:__subpackages__"],
     deps = [
         ":spec",
+        "//jax_ext/_src:native",
         "//jax_ext/_src/lax_utils",
         "//jax_ext/_src/rnn/backends",
     ],

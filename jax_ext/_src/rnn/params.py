@@ -72,6 +72,22 @@ class Architecture:
     """The width of `h`, and of one direction's share of `y`."""
     return self.proj_size or self.hidden_size
 
+  def describe(self, reverse: bool) -> str:
+    """Returns `init`'s arguments, apart from those that have their defaults."""
+    usual = {
+      "num_layers": 1,
+      "bidirectional": False,
+      "reverse": False,
+      "proj_size": None,
+      "bias": True,
+    }
+    given = vars(self) | {"reverse": reverse}
+    return ", ".join(
+      f"{name}={value!r}"
+      for name, value in given.items()
+      if name not in usual or value != usual[name]
+    )
+
   def suffixes(self) -> list[str]:
     """Returns the name's ending for each layer and direction, in order."""
     return [
@@ -176,12 +192,21 @@ def _check_directions(caller: str, bidirectional: bool, reverse: bool) -> None:
     )
 
 
-def _size(name: str, value: Any) -> int:
+def check_size(caller: str, name: str, value: Any, least: int = 1) -> int:
   if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-    raise TypeError(f"rnn.init: {name}={value!r} must be an integer.")
-  if int(value) < 1:
-    raise ValueError(f"rnn.init: {name}={value} must be at least 1.")
+    raise TypeError(f"{caller}: {name}={value!r} must be an integer.")
+  if int(value) < least:
+    raise ValueError(f"{caller}: {name}={value} must be at least {least}.")
   return int(value)
+
+
+def in_one_dtype(weights: Mapping[str, Any]) -> dict[str, jax.Array]:
+  arrays = {name: jnp.asarray(w) for name, w in weights.items()}
+  dtypes = {w.dtype for w in arrays.values()}
+  if len(dtypes) == 1:
+    return arrays
+  common = spec.compute_dtype(*dtypes)
+  return {name: w.astype(common) for name, w in arrays.items()}
 
 
 def init(
@@ -221,13 +246,14 @@ def init(
     )
   dtype = jax.dtypes.canonicalize_dtype(dtype)
   check_float("rnn.init", "dtype", dtype)
+  size = functools.partial(check_size, "rnn.init")
   shapes = Architecture(
     cell=cell,
-    input_size=_size("input_size", input_size),
-    hidden_size=_size("hidden_size", hidden_size),
-    num_layers=_size("num_layers", num_layers),
+    input_size=size("input_size", input_size),
+    hidden_size=size("hidden_size", hidden_size),
+    num_layers=size("num_layers", num_layers),
     bidirectional=bool(bidirectional),
-    proj_size=None if proj_size is None else _size("proj_size", proj_size),
+    proj_size=None if proj_size is None else size("proj_size", proj_size),
     bias=bool(bias),
   ).shapes()
   bound = 1 / math.sqrt(hidden_size)

@@ -1,10 +1,12 @@
-"""The "xla" back end: the RNN in plain JAX, which defines what it means."""
+"""The RNN in plain JAX, which defines what it means."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from . import layout
 from .spec import Inputs
 from .spec import Spec
 from .spec import Weights
@@ -12,7 +14,7 @@ from .spec import Weights
 _Array = jax.Array
 
 
-def _affine(x: _Array, weight: _Array, bias: _Array | None, spec: Spec) -> Any:
+def affine(x: _Array, weight: _Array, bias: _Array | None, spec: Spec) -> Any:
   y = jnp.matmul(x, weight.T, precision=spec.precision)
   return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
 
@@ -25,14 +27,14 @@ def _step(
 
   def from_state(value: _Array, rows: slice = slice(None)) -> _Array:
     bias = None if w.bias_hh is None else w.bias_hh[rows]
-    return _affine(value, w.weight_hh[rows], bias, spec)
+    return affine(value, w.weight_hh[rows], bias, spec)
 
   sigmoid = jax.nn.sigmoid
   if spec.cell == "lstm":
     i, f, g, o = jnp.split(from_x + from_state(h), 4, axis=-1)
     c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
     h = sigmoid(o) * jnp.tanh(c)
-    return h if w.weight_hr is None else _affine(h, w.weight_hr, None, spec), c
+    return h if w.weight_hr is None else affine(h, w.weight_hr, None, spec), c
   if spec.cell in ("tanh", "relu"):
     activation = jnp.tanh if spec.cell == "tanh" else jax.nn.relu
     return activation(from_x + from_state(h)), None
@@ -49,7 +51,7 @@ def _step(
   return (1 - z) * jnp.tanh(candidate) + z * h, None
 
 
-def _only(flags: _Array | None, tree: Any) -> Any:
+def only(flags: _Array | None, tree: Any) -> Any:
   """Zeroes the rows whose flag is false. Selects, so that NaN goes too."""
   if flags is None:
     return tree
@@ -70,25 +72,25 @@ def _direction(
   def advance(state: Any, step: Any) -> tuple[Any, _Array]:
     from_x, valid, carried = step
     if not reverse:
-      state = _only(carried, state)
+      state = only(carried, state)
     # A skipped row computes on zeros, or its state could put NaN in gradients.
-    new = _step(w, from_x, _only(valid, state), spec)
-    y = _only(valid, new[0])
+    new = _step(w, from_x, only(valid, state), spec)
+    y = only(valid, new[0])
     if valid is not None:
       new = jax.tree.map(
         lambda a, b: jnp.where(valid[:, None], a, b), new, state
       )
-    return _only(carried, new) if reverse else new, y
+    return only(carried, new) if reverse else new, y
 
   if reverse and carried is not None:
     # Going back, the boundary before a step comes after it; not so for step 0.
     carried |= jax.lax.broadcasted_iota(jnp.int32, carried.shape, 0) == 0
-  from_x = _affine(_only(valid, x), w.weight_ih, w.bias_ih, spec)
+  from_x = affine(only(valid, x), w.weight_ih, w.bias_ih, spec)
   return jax.lax.scan(advance, state, (from_x, valid, carried), reverse=reverse)
 
 
-def rnn(inputs: Inputs, *, spec: Spec) -> tuple[_Array, _Array, _Array | None]:
-  """Returns the outputs and the final `h` and `c`."""
+def stack(inputs: Inputs, spec: Spec, direction: Callable[..., Any]) -> Any:
+  """Runs the layers, with `direction` in the place of `_direction`."""
 
   def swap(x: Any) -> Any:
     return x if x is None or spec.time_major else jnp.swapaxes(x, 0, 1)
@@ -110,9 +112,27 @@ def rnn(inputs: Inputs, *, spec: Spec) -> tuple[_Array, _Array, _Array | None]:
     for i, reverse in enumerate(spec.reverse, layer * len(spec.reverse)):
       w = jax.tree.map(lambda a: a.astype(dtype), inputs.weights[i])
       state = inputs.h[i], None if inputs.c is None else inputs.c[i]
-      final, y = _direction(w, x, state, valid, carried, reverse, spec)
+      final, y = direction(w, x, state, valid, carried, reverse, spec)
       finals.append(final)
       outputs.append(y)
     x = jnp.concatenate(outputs, axis=-1)
   h, c = jax.tree.map(lambda *states: jnp.stack(states), *finals)
   return swap(x).astype(inputs.x.dtype), h, c
+
+
+def rnn(inputs: Inputs, *, spec: Spec) -> tuple[_Array, _Array, _Array | None]:
+  """Returns the outputs and the final `h` and `c`."""
+  return stack(layout.unpacked(inputs, spec), spec, _direction)
+
+
+def gradients(
+  inputs: Inputs, cotangents: Any, network: Callable[[Inputs], Any]
+) -> Inputs:
+  """Returns the gradients of a function that computes the op."""
+
+  def of_floats(x: Any, h: Any, c: Any, weights: Any) -> Any:
+    return network(inputs._replace(x=x, h=h, c=c, weights=weights))
+
+  _, pull = jax.vjp(of_floats, inputs.x, inputs.h, inputs.c, inputs.weights)
+  x, h, c, weights = pull(cotangents)
+  return Inputs(x, h, c, None, None, None, None, weights)

@@ -37,6 +37,7 @@ class Inputs(NamedTuple):
     reset: The same.
     keep: Dropout's mask: bool `[layers - 1, *x.shape[:2], D * P]`.
     weights: One entry per layer and direction, like `h`, all in one dtype.
+      In a call that is never differentiated, `layout` may have packed them.
   """
 
   x: jax.Array
@@ -47,6 +48,10 @@ class Inputs(NamedTuple):
   reset: jax.Array | None
   keep: jax.Array | None
   weights: tuple[Weights, ...]
+
+  @property
+  def hidden_size(self) -> int:
+    return (self.h if self.c is None else self.c).shape[2]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@ load("//tools:defs.bzl", "jax_ext_cc_library", "simd_library")
 package(default_visibility = [
     "//jaxlib_ext/cpu:__pkg__",
     "//tests:__subpackages__",
+    "//tools/benchmarks:__pkg__",
 ])
 
 jax_ext_cc_library(
@@ -42,11 +43,13 @@ jax_ext_cc_library(
     ],
     hdrs = [
         "kernels.h",
+        "networks.h",
         "plan.h",
     ],
     deps = [
         ":cells",
         ":problem",
+        "//jaxlib_ext/cpu:machine",
         "//jaxlib_ext/cpu:memory",
         "//jaxlib_ext/cpu:parallel",
         "//jaxlib_ext/cpu/simd:gemm",
@@ -57,11 +60,15 @@ jax_ext_cc_library(
 
 jax_ext_cc_library(
     name = "handlers",
-    srcs = ["handlers.cc"],
+    srcs = [
+        "buffers.h",
+        "handlers.cc",
+    ],
     deps = [
         ":kernels",
         "//jaxlib_ext/common:handler",
         "//jaxlib_ext/cpu:xla_thread_pool",
+        "//jaxlib_ext/cpu/simd:gemm",
     ],
     alwayslink = True,
 )

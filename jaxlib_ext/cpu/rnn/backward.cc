@@ -17,7 +17,7 @@ namespace {
 // Where one run's gradients come from and go to.
 struct Flow {
   int64_t run;
-  Source dy;
+  Source dy;  // With no data, zeros.
   LayerInput input;
   Sink dx;     // May have no data.
   Source sum;  // If it has data, the other direction's share of dx.
@@ -55,12 +55,15 @@ class BackwardPass {
         gradients_(gradients),
         want_weights_(!gradients.weights.empty()),
         team_(pool),
-        plan_(MakePlan(problem, team_.size(), want_weights_)),
+        plan_(MakePlan(
+            problem, want_weights_ ? Job::kBackwardWithWeights : Job::kBackward,
+            team_.size())),
         workspaces_(plan_.shares.size()),
         sums_(problem, plan_) {}
 
   bool Run() {
     if (!Allocate()) return false;
+    if (plan_.short_steps) team_.ShunCrowds();
     const Sink dx = Sink::Dense(s_, gradients_.x, p_.x_dtype, s_.input);
     if (dx.data) {
       AdviseHugePages(dx.data,
@@ -97,6 +100,7 @@ class BackwardPass {
                               int64_t width, bool pack) {
       matrix = RightMatrix<T>::Straight(nullptr, p_.weight_dtype, rows, width,
                                         width);
+      matrix.packed_half = pack && plan_.keep_half;
       if (pack && rows > 0) arena_.Request(&matrix.packed, matrix.PackedSize());
     };
     const int64_t sums = s_.gates() * s_.hidden;
@@ -115,7 +119,7 @@ class BackwardPass {
       work.saved.resize(entries + kRecordsAhead);
       work.previous.resize(entries + kRecordsAhead);
     }
-    if (want_weights_) sums_.Request(arena_, team_.size());
+    if (want_weights_) sums_.Request(arena_, plan_.team_size);
     const int64_t positions = s_.batch * s_.steps;
     // One direction overwrites each row of dy with dx once it has read it.
     for (int i = 0; i < std::min<int64_t>(s_.directions(), s_.layers - 1);
@@ -144,7 +148,8 @@ class BackwardPass {
     PackAll(team_, to_pack);
 
     if (want_weights_) sums_.Begin(flow.run, gradients_.weights[flow.run]);
-    ForEachGroup(team_, plan_, [&](int64_t share, Range rows, Team& team) {
+    ForEachGroup(team_, plan_, [&](int64_t share, Range rows, Crew& crew) {
+      Team& team = crew.team();
       Workspace<T>& work = workspaces_[share];
       work.initial.Load(flow.run, rows, p_.h, p_.c);
       work.gradients.Load(flow.run, rows, cotangents_.h, cotangents_.c);
@@ -183,8 +188,12 @@ class BackwardPass {
                              ? work.initial.Outside(step, entry.row)
                              : static_cast<const T*>(saved.At(entry.row, step));
       T* dy = work.records[i] + r_.dy;
-      flow.dy.PrefetchAfter(entries, i, s_.output());
-      LoadRow(flow.dy.At(entry), flow.dy.dtype, s_.output(), dy);
+      if (flow.dy.data) {
+        flow.dy.PrefetchAfter(entries, i, s_.output());
+        LoadRow(flow.dy.At(entry), flow.dy.dtype, s_.output(), dy);
+      } else {
+        std::fill_n(dy, s_.output(), T(0));
+      }
       LayerInput::Drop(p_, flow.input.layer, entry,
                        {first, first + s_.output()}, dy);
       if (want_weights_) flow.input.Load(p_, entries, i, work.inputs[i]);

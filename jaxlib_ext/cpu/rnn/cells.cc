@@ -119,12 +119,18 @@ struct Forward {
       put(0, MulAdd(z, u.Get(previous), NegMulAdd(z, n, n)));
     };
     if constexpr (kLstm) {
-      const auto i = keep(r.gate(0), Sigmoid(d, sum(0)));
-      const auto news = i * keep(r.gate(2), Tanh(d, sum(2)));
+      // Division is the slowest unit, so a gate and its tanh share one.
+      const auto gated = [&](int gate, typename U::V e) HWY_ATTR {
+        const auto divisor = SigmoidDivisor(d, sum(gate));
+        if (save) put(r.gate(gate), Set(d, 1) / divisor);
+        return e / (divisor * (e + Set(d, 2)));
+      };
+      const auto e = TanhDividend(d, sum(2));
+      if (save) put(r.gate(2), e / (e + Set(d, 2)));
+      const auto news = gated(0, e);
       const auto f = keep(r.gate(1), Sigmoid(d, sum(1)));
       const auto c = put(r.c, MulAdd(f, u.Get(previous + r.c), news));
-      const auto o = keep(r.gate(3), Sigmoid(d, sum(3)));
-      put(kPass == Pass::kLstm ? 0 : r.extra, o * Tanh(d, c));
+      put(kPass == Pass::kLstm ? 0 : r.extra, gated(3, TanhDividend(d, c)));
     } else if constexpr (kPass == Pass::kGru) {
       const auto reset = keep(r.gate(0), Sigmoid(d, sum(0)));
       const auto z = keep(r.gate(1), Sigmoid(d, sum(1)));

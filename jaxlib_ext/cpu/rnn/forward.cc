@@ -13,12 +13,13 @@
 namespace jax_ext::cpu::rnn {
 namespace {
 
-// What one share needs for a chunk.
+// What one stage of one share needs for a chunk.
 template <typename T>
 struct Workspace {
   std::vector<States<T>> states;  // For each run that is under way.
   // By entry.
   Table<T> inputs;
+  Table<T> arriving[2];  // From the stage below, for alternate chunks.
   Table<T> from_input;
   Table<T> unsaved_records;
   std::vector<T*> records;
@@ -36,28 +37,34 @@ class ForwardPass {
         r_(s_),
         results_(results),
         team_(pool),
-        plan_(MakePlan(problem, team_.size(), /*weight_gradients=*/false)),
+        plan_(MakePlan(problem, Job::kForward, team_.size())),
         weights_(s_.runs()),
-        workspaces_(plan_.shares.size()) {}
+        workspaces_(plan_.shares.size() * plan_.stages) {}
 
   bool Run() {
+    if (plan_.short_steps) team_.ShunCrowds();
     if (!Prepare()) return false;
     const int64_t positions = s_.batch * s_.steps;
     const Sink y = Sink::Dense(s_, results_.y, p_.x_dtype, s_.layer_output());
-    AdviseHugePages(y.data, positions * s_.layer_output() * SizeOf(y.dtype));
+    if (y.data) {
+      AdviseHugePages(y.data, positions * s_.layer_output() * SizeOf(y.dtype));
+    }
     if (results_.saved) {
       AdviseHugePages(results_.saved,
                       s_.runs() * positions * r_.saved_width * sizeof(T));
     }
-    ForEachGroup(team_, plan_, [&](int64_t share, Range rows, Team& team) {
-      Workspace<T>& work = workspaces_[share];
+    ForEachGroup(team_, plan_, [&](int64_t share, Range rows, Crew& crew) {
+      Workspace<T>* work = &workspaces_[share * plan_.stages];
       if (s_.bidirectional) {
-        RunBidirectional(team, work, rows, y);
+        RunBidirectional(crew, work, rows, y);
+      } else if (plan_.stages > 1) {
+        RunPipeline(crew, work, rows, y);
       } else {
-        RunStack(team, work, rows, {0, s_.layers}, LayerInput::X(p_), y);
+        RunStack(crew.team(), *work, rows, {0, s_.layers}, LayerInput::X(p_),
+                 y);
       }
     });
-    ZeroSkippedSteps(team_, p_, y, s_.layer_output());
+    if (y.data) ZeroSkippedSteps(team_, p_, y, s_.layer_output());
     for (int64_t run = 0; results_.saved && run < s_.runs(); ++run) {
       ZeroSkippedSteps(team_, p_, Sink::Saved(p_, results_.saved, run),
                        r_.saved_width);
@@ -74,13 +81,18 @@ class ForwardPass {
     const int64_t entries = plan_.chunk_entries;
     const int64_t sums = weights_[0].input.columns;
     for (Workspace<T>& work : workspaces_) {
-      work.states.resize(s_.bidirectional ? 1 : s_.layers);
+      work.states.resize(s_.bidirectional ? 1
+                                          : CeilDiv(s_.layers, plan_.stages));
       for (States<T>& states : work.states) states.Request(arena_, s_, plan_);
       arena_.Request(&work.inputs, entries, s_.widest_input());
+      if (plan_.stages > 1 && !s_.bidirectional) {
+        for (Table<T>& table : work.arriving)
+          arena_.Request(&table, entries, s_.output());
+      }
       arena_.Request(&work.from_input, entries, sums);
       arena_.Request(&work.from_state, plan_.group_rows,
                      std::max(sums, weights_[0].inner.columns) +
-                         MaxTasks(team_.size()) * gap_);
+                         MaxTasks(plan_.team_size) * gap_);
       if (results_.saved == nullptr) {
         arena_.Request(&work.unsaved_records, entries, r_.inference_width);
       }
@@ -103,7 +115,7 @@ class ForwardPass {
   }
 
   // A layer needs all of the layer below, so the layers run one by one.
-  void RunBidirectional(Team& team, Workspace<T>& work, Range rows,
+  void RunBidirectional(Crew& crew, Workspace<T>* work, Range rows,
                         const Sink& y) {
     LayerInput input = LayerInput::X(p_);
     for (int64_t layer = 0; layer < s_.layers; ++layer) {
@@ -111,10 +123,12 @@ class ForwardPass {
                               ? y
                               : Sink::Dense(s_, between_[layer % 2], p_.dtype,
                                             s_.layer_output());
-      for (int64_t run = 2 * layer; run < 2 * layer + 2; ++run) {
-        RunStack(team, work, rows, {run, run + 1}, input,
-                 output.data ? output.Shifted(run % 2 * s_.output()) : output);
-      }
+      crew.leaders().ParallelFor(2, [&](int64_t direction, int) {
+        const int64_t run = 2 * layer + direction,
+                      stage = direction % plan_.stages;
+        RunStack(crew.team(stage), work[stage], rows, {run, run + 1}, input,
+                 output.Shifted(direction * s_.output()));
+      });
       if (results_.saved) {
         input = LayerInput::Saved(p_, results_.saved, layer + 1);
       } else {
@@ -129,27 +143,80 @@ class ForwardPass {
   // output but the last is ever stored whole. `output` may have no data.
   void RunStack(Team& team, Workspace<T>& work, Range rows, Range runs,
                 const LayerInput& input, const Sink& output) {
-    for (int64_t run = runs.begin; run < runs.end; ++run) {
-      work.states[run - runs.begin].Load(run, rows, p_.h, p_.c);
-    }
+    LoadStates(work, rows, runs);
     Walk walk(p_, runs.begin, Walk::kStates, rows, plan_.chunk_entries);
     while (walk.Next()) {
-      const std::vector<Entry>& entries = walk.entries();
-      ForEachRow(
-          team, entries.size(), s_.layer_input(input.layer),
-          [&](int64_t i) { input.Load(p_, entries, i, work.inputs[i]); });
-      for (int64_t run = runs.begin; run < runs.end; ++run) {
-        States<T>& states = work.states[run - runs.begin];
-        PlaceRecords(work, entries, run);
-        states.Link(walk, work.records, work.previous.data());
-        if (!entries.empty()) RunChunk(team, work, walk, weights_[run]);
-        states.Carry(team, walk, work.records);
-        HandOn(team, work, entries, run,
-               run + 1 < runs.end ? nullptr : &output);
-      }
+      LoadInputs(team, work, walk, input);
+      TakeChunkUp(team, work, walk, runs, work.inputs);
+      Output(team, work, walk.entries(), output);
     }
-    for (const States<T>& states : work.states) {
-      states.Store(results_.h, results_.c);
+    StoreStates(work, runs);
+  }
+
+  // Each stage has some layers, and works on the chunk before that of the stage
+  // below.
+  void RunPipeline(Crew& crew, Workspace<T>* work, Range rows, const Sink& y) {
+    const int stages = plan_.stages;
+    const Walk start(p_, 0, Walk::kStates, rows, plan_.chunk_entries);
+    int64_t chunks = 0;
+    for (Walk walk = start; walk.Next();) ++chunks;
+    std::vector<Walk> walks(stages, start);
+    const auto advance = [&](int64_t phase, int64_t stage) {
+      const int64_t chunk = phase - stage;
+      if (chunk < 0 || chunk >= chunks) return;
+      Team& team = crew.team(stage);
+      Workspace<T>& own = work[stage];
+      Walk& walk = walks[stage];
+      const Range runs = Part(s_.layers, stages, stage);
+      walk.Next();
+      if (chunk == 0) LoadStates(own, rows, runs);
+      if (stage == 0) LoadInputs(team, own, walk, LayerInput::X(p_));
+      TakeChunkUp(team, own, walk, runs,
+                  stage == 0 ? own.inputs : own.arriving[chunk % 2]);
+      if (stage + 1 < stages) {
+        HandOn(team, own, walk.entries(), runs.end - 1,
+               work[stage + 1].arriving[chunk % 2]);
+      } else {
+        Output(team, own, walk.entries(), y);
+      }
+      if (chunk + 1 == chunks) StoreStates(own, runs);
+    };
+    crew.leaders().ParallelPhases(chunks + stages - 1, stages, advance);
+  }
+
+  void LoadStates(Workspace<T>& work, Range rows, Range runs) {
+    for (int64_t i = 0; i < runs.size(); ++i) {
+      work.states[i].Load(runs.begin + i, rows, p_.h, p_.c);
+    }
+  }
+
+  void StoreStates(const Workspace<T>& work, Range runs) {
+    for (int64_t i = 0; i < runs.size(); ++i) {
+      work.states[i].Store(results_.h, results_.c);
+    }
+  }
+
+  void LoadInputs(Team& team, Workspace<T>& work, const Walk& walk,
+                  const LayerInput& input) {
+    const std::vector<Entry>& entries = walk.entries();
+    ForEachRow(team, entries.size(), s_.layer_input(input.layer),
+               [&](int64_t i) { input.Load(p_, entries, i, work.inputs[i]); });
+  }
+
+  // Leaves the last run's records in `work`.
+  void TakeChunkUp(Team& team, Workspace<T>& work, const Walk& walk, Range runs,
+                   Table<T> inputs) {
+    const std::vector<Entry>& entries = walk.entries();
+    for (int64_t run = runs.begin; run < runs.end; ++run) {
+      if (run > runs.begin) {
+        inputs = work.inputs;
+        HandOn(team, work, entries, run - 1, inputs);
+      }
+      States<T>& states = work.states[run - runs.begin];
+      PlaceRecords(work, entries, run);
+      states.Link(walk, work.records, work.previous.data());
+      if (!entries.empty()) RunChunk(team, work, walk, inputs, weights_[run]);
+      states.Carry(team, walk, work.records);
     }
   }
 
@@ -164,25 +231,30 @@ class ForwardPass {
     }
   }
 
-  // Passes h to `output`, or if that is null to the next layer's inputs.
-  void HandOn(Team& team, Workspace<T>& work, const std::vector<Entry>& entries,
-              int64_t run, const Sink* output) {
+  // Makes the h of `run` the next layer's inputs.
+  void HandOn(Team& team, const Workspace<T>& work,
+              const std::vector<Entry>& entries, int64_t run, Table<T> inputs) {
     const int64_t width = s_.output();
     ForEachRow(team, entries.size(), width, [&](int64_t i) {
-      if (output == nullptr) {
-        std::copy_n(work.records[i], width, work.inputs[i]);
-        LayerInput::Drop(p_, run, entries[i], {0, width}, work.inputs[i]);
-      } else if (output->data) {
-        output->PrefetchAfter(entries, i, width);
-        StoreRow(work.records[i], width, output->At(entries[i]), output->dtype);
-      }
+      std::copy_n(work.records[i], width, inputs[i]);
+      LayerInput::Drop(p_, run, entries[i], {0, width}, inputs[i]);
+    });
+  }
+
+  void Output(Team& team, const Workspace<T>& work,
+              const std::vector<Entry>& entries, const Sink& output) {
+    if (output.data == nullptr) return;
+    const int64_t width = s_.output();
+    ForEachRow(team, entries.size(), width, [&](int64_t i) {
+      output.PrefetchAfter(entries, i, width);
+      StoreRow(work.records[i], width, output.At(entries[i]), output.dtype);
     });
   }
 
   void RunChunk(Team& team, Workspace<T>& work, const Walk& walk,
-                const ForwardWeights<T>& w) {
+                Table<T> inputs, const ForwardWeights<T>& w) {
     const int64_t count = walk.entries().size(), steps = walk.steps().size();
-    MultiplyTogether<T>(team, count, work.inputs, w.input, work.from_input,
+    MultiplyTogether<T>(team, count, inputs, w.input, work.from_input,
                         w.input_bias);
 
     const int64_t lanes = VectorLanes<T>();
@@ -238,9 +310,9 @@ class ForwardPass {
   const Results& results_;
   Team team_;
   const Plan plan_;
-  // Between the tasks' sums in a short step, where it shows if one core's
-  // prefetcher runs on into the lines of the next.
-  const int64_t gap_ = plan_.shares.size() == 1 && plan_.group_rows <= kTileRows
+  // Padding between tasks' outputs, so one core does not prefetch lines that
+  // another writes. It only shows in short steps.
+  const int64_t gap_ = plan_.team_size > 1 && plan_.group_rows <= kTileRows
                            ? 1024 / sizeof(T)
                            : 0;
   Arena<T> arena_;

@@ -25,9 +25,14 @@ struct ForwardWeights {
                               bool pack) {
       matrix =
           RightMatrix<T>::Transposed(data, p.weight_dtype, gates, size, depth);
-      if (!pack) return;
-      arena.Request(&matrix.packed, matrix.PackedSize());
-      to_pack.push_back(&matrix);
+      if (p.packed) {
+        matrix.packed = static_cast<T*>(const_cast<void*>(data));
+        matrix.packed_half = p.weight_dtype != p.dtype;
+      } else if (pack) {
+        matrix.packed_half = plan.keep_half;
+        arena.Request(&matrix.packed, matrix.PackedSize());
+        to_pack.push_back(&matrix);
+      }
     };
     const bool pack = plan.pack_recurrent_weights;
     const bool resets_before = s.cell == Cell::kGruResetBefore;
@@ -36,8 +41,8 @@ struct ForwardWeights {
     describe(recurrent, given.hh, s.gates() - resets_before, s.hidden,
              s.output(), pack);
     if (resets_before) {
-      describe(inner,
-               Advance(given.hh, p.weight_dtype, 2 * s.hidden * s.hidden), 1,
+      const int64_t rows = p.packed ? recurrent.columns : 2 * s.hidden;
+      describe(inner, Advance(given.hh, p.weight_dtype, rows * s.hidden), 1,
                s.hidden, s.hidden, pack);
     } else if (given.hr) {
       describe(inner, given.hr, 1, s.projection, s.hidden, pack);
@@ -50,18 +55,10 @@ struct ForwardWeights {
 
   void LoadBiases(const Problem& p, int64_t run) {
     if (input_bias == nullptr) return;
-    const auto load = [&](const void* from, T* to) {
-      const int64_t hidden = p.shape.hidden, lanes = VectorLanes<T>();
-      std::fill_n(to, input.columns, T(0));
-      for (int64_t unit = 0; unit < hidden; unit += lanes) {
-        for (int gate = 0; gate < input.groups; ++gate, to += lanes) {
-          LoadRow(Advance(from, p.weight_dtype, gate * hidden + unit),
-                  p.weight_dtype, std::min(lanes, hidden - unit), to);
-        }
-      }
-    };
-    load(p.weights[run].bias_ih, input_bias);
-    load(p.weights[run].bias_hh, state_bias);
+    const Weights& given = p.weights[run];
+    const int64_t gates = input.groups, hidden = p.shape.hidden;
+    Interleave(given.bias_ih, p.weight_dtype, gates, hidden, input_bias);
+    Interleave(given.bias_hh, p.weight_dtype, gates, hidden, state_bias);
     // Only a GRU multiplies a recurrent bias by a gate.
     if (p.shape.cell != Cell::kGru) {
       AddRows(state_bias, 1, 0, input.columns, input_bias);

@@ -3,93 +3,39 @@
 
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "jaxlib_ext/common/handler.h"
+#include "jaxlib_ext/cpu/rnn/buffers.h"
 #include "jaxlib_ext/cpu/rnn/kernels.h"
+#include "jaxlib_ext/cpu/rnn/networks.h"
 #include "jaxlib_ext/cpu/rnn/record.h"
+#include "jaxlib_ext/cpu/simd/gemm.h"
 #include "jaxlib_ext/cpu/xla_thread_pool.h"
 
 namespace jax_ext::cpu::rnn {
 namespace {
 
-constexpr std::string_view kOp = "rnn";
+// An empty buffer may claim any width, and sizes computed from it must not
+// wrap.
+constexpr int64_t kMaxWidth = int64_t{1} << 48;
 
 struct Options {
   int32_t cell;
   int64_t layers;
   bool bidirectional, reverse, time_major;
   bool has_bias, has_projection, has_lengths, has_mask, has_reset, has_keep;
+  bool has_y;  // Or, going back, its cotangent.
+  bool packed;
   double keep_scale;
 };
 
-// Hands out a call's buffers in order, each checked against the type that the
-// kernel will assume. After the first error it hands out null.
-class Buffers {
- public:
-  Buffers(ffi::RemainingArgs args, ffi::RemainingRets results) {
-    for (size_t i = 0; i < args.size(); ++i) Add(args.get<ffi::AnyBuffer>(i));
-    for (size_t i = 0; i < results.size(); ++i) {
-      auto result = results.get<ffi::AnyBuffer>(i);
-      Add(result ? ffi::ErrorOr<ffi::AnyBuffer>(**result)
-                 : ffi::Unexpected(result.error()));
-    }
-    num_args_ = args.size();
-  }
-
-  // The buffer `offset` places on, if it exists and has this rank.
-  const ffi::AnyBuffer* Peek(size_t offset, size_t rank) const {
-    const size_t at = next_ + offset;
-    const bool fits = at < all_.size() && all_[at].dimensions().size() == rank;
-    return fits ? &all_[at] : nullptr;
-  }
-
-  void* Take(std::string_view name, ffi::DataType dtype,
-             std::initializer_list<int64_t> shape) {
-    if (error_.success() && next_ == all_.size()) {
-      error_ = InvalidArgument(kOp, ": the buffer for ", name, " is missing.");
-    }
-    if (error_.success()) {
-      error_ = CheckBuffer(kOp, name, all_[next_], dtype, shape);
-    }
-    return error_.success() ? all_[next_++].untyped_data() : nullptr;
-  }
-
-  // The operands end here, so nothing taken later may be one.
-  void EndOperands() { Expect(num_args_, "operands"); }
-  ffi::Error End() {
-    Expect(all_.size(), "results");
-    return error_;
-  }
-  size_t left() const { return all_.size() - next_; }
-
- private:
-  void Add(const ffi::ErrorOr<ffi::AnyBuffer>& buffer) {
-    if (buffer) {
-      all_.push_back(*buffer);
-    } else {
-      error_ = buffer.error();
-    }
-  }
-  void Expect(size_t position, std::string_view what) {
-    if (error_.success() && next_ != position) {
-      error_ = InvalidArgument(kOp, ": the number of ", what,
-                               " does not match the attributes.");
-    }
-  }
-
-  std::vector<ffi::AnyBuffer> all_;
-  size_t num_args_ = 0;
-  size_t next_ = 0;
-  ffi::Error error_;
-};
-
 // Reads the sizes from the first buffers, and checks all against them.
-class Call {
+class Arguments {
  public:
-  Call(const Options& options, ffi::RemainingArgs args,
-       ffi::RemainingRets results)
-      : o_(options), buffers_(args, results) {}
+  Arguments(const Options& options, Buffers buffers)
+      : o_(options), buffers_(std::move(buffers)) {}
 
   ffi::Error ReadInputs() {
     JAX_EXT_RETURN_IF_ERROR(ReadShape());
@@ -121,6 +67,7 @@ class Call {
     return buffers_.Take(name, x_dtype_, {outer_, inner_, problem.shape.input});
   }
   void* TakeY(std::string_view name) {
+    if (!o_.has_y) return nullptr;
     return buffers_.Take(name, x_dtype_,
                          {outer_, inner_, problem.shape.layer_output()});
   }
@@ -147,15 +94,14 @@ class Call {
     for (int64_t run = 0; run < s.runs(); ++run) {
       WeightsOf<Pointer>& w = all[run];
       const int64_t input = s.layer_input(run / s.directions());
-      w.ih = buffers_.Take("weight_ih", weight_dtype_, {sums, input});
-      w.hh = buffers_.Take("weight_hh", weight_dtype_, {sums, s.output()});
+      w.ih = TakeMatrix("weight_ih", s.gates(), s.hidden, input);
+      w.hh = TakeMatrix("weight_hh", s.gates(), s.hidden, s.output());
       if (o_.has_bias) {
         w.bias_ih = buffers_.Take("bias_ih", weight_dtype_, {sums});
         w.bias_hh = buffers_.Take("bias_hh", weight_dtype_, {sums});
       }
       if (o_.has_projection) {
-        w.hr =
-            buffers_.Take("weight_hr", weight_dtype_, {s.output(), s.hidden});
+        w.hr = TakeMatrix("weight_hr", 1, s.output(), s.hidden);
       }
     }
     return all;
@@ -166,6 +112,19 @@ class Call {
   Problem problem;
 
  private:
+  // A packed matrix's shape says its layout, so another machine's is refused.
+  void* TakeMatrix(std::string_view name, int gates, int64_t size,
+                   int64_t depth) {
+    if (!o_.packed)
+      return buffers_.Take(name, weight_dtype_, {gates * size, depth});
+    const int64_t lanes = problem.dtype == DType::kF64 ? VectorLanes<double>()
+                                                       : VectorLanes<float>();
+    const int64_t blocks = CeilDiv(depth, MaxBlockDepth());
+    return buffers_.Take(
+        "a matrix that rnn.pack has laid out for this CPU", weight_dtype_,
+        {blocks, gates * CeilDiv(size, lanes), CeilDiv(depth, blocks), lanes});
+  }
+
   ffi::Error ReadShape() {
     if (o_.cell < 0 || o_.cell >= kNumCells) {
       return InvalidArgument(kOp, ": cell=", o_.cell, " is unknown.");
@@ -175,26 +134,27 @@ class Call {
     const bool lstm = s.cell == Cell::kLstm;
     const ffi::AnyBuffer* x = buffers_.Peek(0, 3);
     const ffi::AnyBuffer* h = buffers_.Peek(1, 3);
+    const ffi::AnyBuffer* widest = buffers_.Peek(1 + lstm, 3);
     const ffi::AnyBuffer* weight = buffers_.Peek(
         2 + lstm + o_.has_lengths + o_.has_mask + o_.has_reset + o_.has_keep,
-        2);
-    if (!x || !h || !weight) {
+        o_.packed ? 4 : 2);
+    if (!x || !h || !widest || !weight) {
       return InvalidArgument(kOp,
-                             ": x, h and weight_ih must have ranks 3, 3 "
-                             "and 2.");
+                             ": x, the state or weight_ih has the wrong rank.");
     }
-    outer_ = x->dimensions()[0];
-    inner_ = x->dimensions()[1];
+    outer_ = buffers_.Size(*x, 0);
+    inner_ = buffers_.Size(*x, 1);
     s.batch = o_.time_major ? inner_ : outer_;
     s.steps = o_.time_major ? outer_ : inner_;
-    s.input = x->dimensions()[2];
-    s.hidden = weight->dimensions()[0] / s.gates();
-    s.projection = o_.has_projection ? h->dimensions()[2] : 0;
+    s.input = buffers_.Size(*x, 2);
+    s.hidden = buffers_.Size(*widest, 2);
+    s.projection = o_.has_projection ? buffers_.Size(*h, 2) : 0;
     s.layers = o_.layers;
     s.bidirectional = o_.bidirectional;
     s.reverse = o_.reverse;
     s.time_major = o_.time_major;
     if (s.input < 1 || s.hidden < 1 || s.layers < 1 ||
+        std::max({s.input, s.hidden, s.projection}) > kMaxWidth ||
         s.layers > static_cast<int64_t>(buffers_.left()) ||
         (o_.has_projection && (!lstm || s.projection < 1))) {
       return InvalidArgument(kOp, ": no network has input_size=", s.input,
@@ -210,7 +170,8 @@ class Call {
                weights = ToDType(weight_dtype_);
     if (!state || !data || !weights ||
         SizeOf(*state) <
-            std::max({int64_t{4}, SizeOf(*data), SizeOf(*weights)})) {
+            std::max({int64_t{4}, SizeOf(*data), SizeOf(*weights)}) ||
+        (o_.packed && *state == DType::kF64 && *weights != *state)) {
       return InvalidArgument(kOp, ": cannot compute in h's dtype ", dtype_,
                              " on x of ", x_dtype_, " and weights of ",
                              weight_dtype_, ".");
@@ -218,6 +179,7 @@ class Call {
     problem.dtype = *state;
     problem.x_dtype = *data;
     problem.weight_dtype = *weights;
+    problem.packed = o_.packed;
     return ffi::Error::Success();
   }
 
@@ -228,40 +190,78 @@ class Call {
                 weight_dtype_ = ffi::F32;
 };
 
+struct ForwardCall {
+  ffi::Error Read(Arguments& args) {
+    args.buffers().EndOperands();
+    results = {args.TakeY("y"), args.TakeH("the final h"),
+               args.TakeC("the final c")};
+    if (args.buffers().left() > 0) results.saved = args.TakeSaved();
+    return args.buffers().End();
+  }
+  bool Run(const Problem& problem, ThreadPool& pool) const {
+    return Forward(problem, results, pool);
+  }
+
+  Results results;
+};
+
+struct BackwardCall {
+  ffi::Error Read(Arguments& args) {
+    if (args.problem.packed) {
+      return InvalidArgument(kOp, ": a backward pass takes no packed weights.");
+    }
+    saved = args.TakeSaved();
+    cotangents = {args.TakeY("y's cotangent"), args.TakeH("h's cotangent"),
+                  args.TakeC("c's cotangent")};
+    args.buffers().EndOperands();
+    if (want_x) gradients.x = args.TakeX("x's gradient");
+    gradients.h = args.TakeH("h's gradient");
+    gradients.c = args.TakeC("c's gradient");
+    if (want_weights) gradients.weights = args.TakeWeights<void*>();
+    return args.buffers().End();
+  }
+  bool Run(const Problem& problem, ThreadPool& pool) const {
+    return Backward(problem, saved, cotangents, gradients, pool);
+  }
+
+  bool want_x, want_weights;
+  const void* saved = nullptr;
+  Cotangents cotangents = {};
+  Gradients gradients = {};
+};
+
+// Checks the buffers, and then runs `call` on each network.
+template <typename Call>
+ffi::Error RunNetworks(Call call, const Options& options, Buffers buffers,
+                       ffi::ThreadPool& threads) {
+  Arguments first(options, std::move(buffers));
+  JAX_EXT_RETURN_IF_ERROR(first.ReadInputs());
+  JAX_EXT_RETURN_IF_ERROR(call.Read(first));
+  XlaThreadPool pool(threads);
+  const auto run = [&](int64_t network, ThreadPool& own) {
+    if (network == 0) return call.Run(first.problem, own);
+    Arguments args = first;
+    Call other = call;
+    args.buffers().Select(network);
+    return args.ReadInputs().success() && other.Read(args).success() &&
+           other.Run(args.problem, own);
+  };
+  return ForEachNetwork(first.problem.shape, first.buffers().networks(), pool,
+                        run)
+             ? ffi::Error::Success()
+             : OutOfMemory(kOp);
+}
+
 ffi::Error RunForward(ffi::ThreadPool threads, ffi::RemainingArgs args,
                       ffi::RemainingRets rets, Options options) {
-  Call call(options, args, rets);
-  JAX_EXT_RETURN_IF_ERROR(call.ReadInputs());
-  call.buffers().EndOperands();
-  Results results = {call.TakeY("y"), call.TakeH("the final h"),
-                     call.TakeC("the final c")};
-  if (call.buffers().left() > 0) results.saved = call.TakeSaved();
-  JAX_EXT_RETURN_IF_ERROR(call.buffers().End());
-  XlaThreadPool pool(threads);
-  return Forward(call.problem, results, pool) ? ffi::Error::Success()
-                                              : OutOfMemory(kOp);
+  return RunNetworks(ForwardCall(), options, {args, rets}, threads);
 }
 
 ffi::Error RunBackward(ffi::ThreadPool threads, ffi::RemainingArgs args,
                        ffi::RemainingRets rets, Options options, bool want_x,
                        bool want_weights) {
-  Call call(options, args, rets);
-  JAX_EXT_RETURN_IF_ERROR(call.ReadInputs());
-  const void* saved = call.TakeSaved();
-  const Cotangents cotangents = {call.TakeY("y's cotangent"),
-                                 call.TakeH("h's cotangent"),
-                                 call.TakeC("c's cotangent")};
-  call.buffers().EndOperands();
-  Gradients gradients;
-  if (want_x) gradients.x = call.TakeX("x's gradient");
-  gradients.h = call.TakeH("h's gradient");
-  gradients.c = call.TakeC("c's gradient");
-  if (want_weights) gradients.weights = call.TakeWeights<void*>();
-  JAX_EXT_RETURN_IF_ERROR(call.buffers().End());
-  XlaThreadPool pool(threads);
-  return Backward(call.problem, saved, cotangents, gradients, pool)
-             ? ffi::Error::Success()
-             : OutOfMemory(kOp);
+  return RunNetworks(BackwardCall{want_x, want_weights}, options, {args, rets},
+                     threads);
 }
 
 auto Binding() {
@@ -282,6 +282,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     StructMember<bool>("has_bias"), StructMember<bool>("has_projection"),
     StructMember<bool>("has_lengths"), StructMember<bool>("has_mask"),
     StructMember<bool>("has_reset"), StructMember<bool>("has_keep"),
+    StructMember<bool>("has_y"), StructMember<bool>("packed"),
     StructMember<double>("keep_scale"));
 
 namespace jax_ext::cpu::rnn {

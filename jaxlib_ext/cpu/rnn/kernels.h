@@ -12,7 +12,7 @@
 namespace jax_ext::cpu::rnn {
 
 struct Results {
-  void* y = nullptr;
+  void* y = nullptr;  // May be null.
   void* h = nullptr;
   void* c = nullptr;
   // The records for a backward pass (see record.h), or null to keep none.
@@ -24,7 +24,7 @@ struct Results {
 
 // The gradients of the results.
 struct Cotangents {
-  const void* y = nullptr;
+  const void* y = nullptr;  // Null for zeros.
   const void* h = nullptr;
   const void* c = nullptr;
 };

@@ -4,6 +4,7 @@
 #define JAXLIB_EXT_CPU_RNN_LOOPS_H_
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "jaxlib_ext/cpu/parallel.h"
@@ -22,18 +23,50 @@ void ForEachRow(Team& team, int64_t count, int64_t width, const Body& body) {
   });
 }
 
-// Calls `body(share, rows, team)` for each group of batch rows, where `team` is
-// who works on it.
+// The workers of one share.
+class Crew {
+ public:
+  Crew(Team& all, const Plan& plan)
+      : all_(all),
+        all_lead_(!IsNested(plan) && plan.stages > 1),
+        all_step_(plan.shares.size() == 1 && plan.stages == 1),
+        leaders_(all, plan.stages) {
+    for (int stage = 0; stage < plan.stages && !all_step_; ++stage) {
+      teams_.push_back(std::make_unique<Team>(all, plan.team_size));
+    }
+  }
+
+  // Whether the plan has teams within teams. If not, the pass's own team does
+  // the work, since its helpers are awake already.
+  static bool IsNested(const Plan& plan) {
+    return (plan.shares.size() > 1) + (plan.stages > 1) + (plan.team_size > 1) >
+           1;
+  }
+
+  // Who runs the stages side by side.
+  Team& leaders() { return all_lead_ ? all_ : leaders_; }
+  // Who splits the steps of a stage.
+  Team& team(int64_t stage = 0) { return all_step_ ? all_ : *teams_[stage]; }
+
+ private:
+  Team& all_;
+  const bool all_lead_;
+  const bool all_step_;
+  Team leaders_;
+  std::vector<std::unique_ptr<Team>> teams_;
+};
+
+// Calls `body(share, rows, crew)` for each group of batch rows.
 template <typename Body>
 void ForEachGroup(Team& team, const Plan& plan, const Body& body) {
+  if (Crew::IsNested(plan)) team.Dismiss();
   team.ParallelFor(plan.shares.size(), [&](int64_t share, int) {
-    Team alone;
+    Crew crew(team, plan);
     const Range rows = plan.shares[share];
     const int64_t groups = CeilDiv(rows.size(), plan.group_rows);
     for (int64_t group = 0; group < groups; ++group) {
       const Range part = Part(rows.size(), groups, group);
-      body(share, Range{rows.begin + part.begin, rows.begin + part.end},
-           plan.shares.size() == 1 ? team : alone);
+      body(share, Range{rows.begin + part.begin, rows.begin + part.end}, crew);
     }
   });
 }

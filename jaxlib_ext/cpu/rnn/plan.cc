@@ -2,24 +2,26 @@
 
 #include <algorithm>
 
+#include "jaxlib_ext/cpu/rnn/record.h"
 #include "jaxlib_ext/cpu/simd/gemm.h"
 
 namespace jax_ext::cpu::rnn {
 namespace {
 
-// Matrices up to this size stay in any recent core's L2.
-constexpr int64_t kCachedWeightBytes = 320 << 10;
-
-// And up to this size in L3.
-constexpr int64_t kNearWeightBytes = 4 << 20;
+// Larger weights come too slowly from any L3 for a few rows to hide it.
+constexpr int64_t kMaxNearWeightBytes = 4 << 20;
 
 // With this many rows per step, a core computes for longer than larger weights
 // take to stream in. Fewer will do where the alternative streams from L3 too.
 constexpr int64_t kRowsToHideStreaming = 24;
 constexpr int64_t kRowsToHideL3 = 4;
 
-// The most memory for the shares' own copies of the weights' gradients.
-constexpr int64_t kMaxGradientCopyBytes = 8 << 20;
+// Below this many rows, a share is bound by loading the weights.
+constexpr int64_t kRowsToHideL2 = 12;
+
+// The shares' copies of the weights' gradients may take this much memory, or
+// half as much as the saved records.
+constexpr int64_t kGradientCopyBytes = 8 << 20;
 
 // Enough to make the weights' trip from memory cheap, and few enough for the
 // chunk's inputs to stay in L2.
@@ -29,9 +31,16 @@ constexpr int64_t kSmallChunkEntries = 128;
 
 // Multiplications worth about a microsecond: what handing out a task costs.
 constexpr int64_t kMinTaskWork = 40'000;
+// A task this long loses little to the meeting at its end.
+constexpr int64_t kAmpleTaskWork = 4 * kMinTaskWork;
 // Past this, a worker gets several tasks, so that a slow one can be helped.
 constexpr int64_t kLongTaskWork = 12 * kMinTaskWork;
 constexpr int64_t kMaxTasksPerWorker = 4;
+
+// A pipeline fills and drains, so each stage should get this many chunks, of
+// this many steps at least.
+constexpr int64_t kChunksPerStage = 4;
+constexpr int64_t kMinPipelinedSteps = 4;
 
 // Loading a weight takes as long as multiplying it with this many rows.
 constexpr int64_t kRowsPerLoad = 3;
@@ -42,30 +51,78 @@ int64_t WeightBytes(const Problem& problem, int64_t width) {
   return s.gates() * s.hidden * width * SizeOf(problem.dtype);
 }
 
-int64_t NumShares(const Problem& problem, int workers, bool weight_gradients) {
+// Matrices up to this size stay in a core's L2, beside a chunk's arrays.
+int64_t CachedBytes(const CacheSizes& caches) {
+  return caches.l2_bytes * 5 / 8;
+}
+
+// In multiplications, with the time of loading counted as some.
+int64_t StepWork(const Problem& problem, int64_t rows) {
   const Shape& s = problem.shape;
-  const int64_t recurrent_bytes = WeightBytes(problem, s.output());
-  const int64_t all_bytes = recurrent_bytes + WeightBytes(problem, s.input);
-  const double work = static_cast<double>(all_bytes) / SizeOf(problem.dtype) *
-                      s.runs() * s.batch * s.steps;
-  // Waking a thread takes tens of microseconds.
-  if (work < 32 * kMinTaskWork) return 1;
-  if (weight_gradients && (workers - 1) * all_bytes > kMaxGradientCopyBytes) {
-    return 1;
+  return s.gates() * s.hidden * s.output() * std::max(rows, kRowsPerLoad);
+}
+
+int64_t MaxGradientCopies(const Problem& problem) {
+  const Shape& s = problem.shape;
+  const int64_t saved = s.runs() * s.batch * s.steps * Record(s).saved_width *
+                        SizeOf(problem.dtype);
+  return 1 + std::max(kGradientCopyBytes, saved / 2) /
+                 WeightBytes(problem, s.widest_input() + s.output());
+}
+
+// Returns the largest divisor of `workers` up to `most`, unless that would be
+// far below what leaves a few workers idle.
+int64_t TeamsAmong(int workers, int64_t most) {
+  const int64_t size = CeilDiv(workers, std::clamp<int64_t>(most, 1, workers));
+  for (int64_t larger = size; larger < 2 * size; ++larger) {
+    if (workers % larger == 0) return workers / larger;
   }
-  if (recurrent_bytes > kCachedWeightBytes) {
-    const bool in_l3 = recurrent_bytes <= kNearWeightBytes &&
-                       recurrent_bytes > workers * kCachedWeightBytes;
-    const int64_t rows = in_l3 ? kRowsToHideL3 : kRowsToHideStreaming;
-    return s.batch >= workers * rows ? workers : 1;
+  return workers / size;
+}
+
+int64_t NumShares(const Problem& problem, int workers,
+                  const CacheSizes& caches) {
+  const Shape& s = problem.shape;
+  const int64_t bytes = WeightBytes(problem, s.output());
+  if (const int64_t cached = CachedBytes(caches); bytes > cached) {
+    if (s.batch >= workers * kRowsToHideStreaming) return workers;
+    // Teams that are just large enough to hold the weights in their L2s.
+    if (const int64_t teams = workers / CeilDiv(bytes, cached); teams > 0) {
+      return TeamsAmong(workers, std::min(teams, s.batch / kRowsToHideL2));
+    }
+    const bool in_l3 =
+        bytes <= std::min(kMaxNearWeightBytes, caches.l3_bytes / 8);
+    return in_l3 && s.batch >= workers * kRowsToHideL3 ? workers : 1;
   }
-  // Rows that share a step share its loads, but only a long step can be split.
-  const int64_t step_work =
-      recurrent_bytes / SizeOf(problem.dtype) * std::max(s.batch, kRowsPerLoad);
-  if (s.batch < workers * kRowsPerLoad && step_work >= workers * kMinTaskWork) {
-    return 1;
+  // With few rows per worker, split each step by units, if it is large enough.
+  const int64_t team_size = StepWork(problem, 1) / kMinTaskWork;
+  if (s.batch < workers * kRowsPerLoad && team_size > 1) {
+    return TeamsAmong(workers, std::max<int64_t>(s.batch / kRowsPerLoad,
+                                                 workers / team_size));
   }
-  return std::min<int64_t>(workers, s.batch);
+  return workers;
+}
+
+// Whether a layer's two directions should each get half of the workers.
+bool SplitsDirections(const Problem& problem, int workers,
+                      const CacheSizes& caches) {
+  const Shape& s = problem.shape;
+  const int64_t cores =
+      CeilDiv(WeightBytes(problem, s.output()), CachedBytes(caches));
+  const bool needs_all_caches = cores > workers / 2 && cores <= workers;
+  return s.bidirectional && workers % 2 == 0 && !needs_all_caches &&
+         s.batch < workers * kRowsToHideL2;
+}
+
+// The stages of a stack, for a share whose steps are too short for its workers.
+int PipelineStages(const Problem& problem, int64_t rows, int workers) {
+  const Shape& s = problem.shape;
+  const int64_t team_size =
+      std::max<int64_t>(StepWork(problem, rows) / kAmpleTaskWork, 1);
+  const int64_t stages =
+      std::min({s.layers, workers / team_size,
+                s.steps / (kChunksPerStage * kMinPipelinedSteps)});
+  return std::max<int64_t>(stages, 1);
 }
 
 // Cuts the batch so that the shares have about as many valid steps each.
@@ -104,33 +161,69 @@ StepGrids MakeStepGrids(const Problem& problem, int64_t rows, int64_t first,
 
 }  // namespace
 
-Plan MakePlan(const Problem& problem, int workers, bool weight_gradients) {
+// Waking a thread takes tens of microseconds.
+bool IsWorthThreads(const Shape& s, int64_t networks) {
+  const double weights = 1.0 * s.gates() * s.hidden * (s.input + s.output());
+  const double entries = 1.0 * s.batch * s.steps;
+  return weights * s.runs() * networks *
+             std::max<double>(entries, kRowsPerLoad) >=
+         32 * kMinTaskWork;
+}
+
+Plan MakePlan(const Problem& problem, Job job, int workers,
+              const CacheSizes& caches) {
   const Shape& s = problem.shape;
   const int64_t positions = s.batch * s.steps;
-  const bool cached =
-      WeightBytes(problem, std::max(s.input, s.output())) <= kCachedWeightBytes;
+  const bool cached = WeightBytes(problem, std::max(s.input, s.output())) <=
+                      CachedBytes(caches);
   Plan plan;
   // Packing on the way is cheap from cache, and needs no memory.
   plan.pack_input_weights = positions > (cached ? 4 : 1) * kSmallChunkEntries;
   plan.pack_recurrent_weights = positions > kSmallChunkEntries || s.steps > 2;
-  plan.shares = BalancedShares(
-      problem, plan.pack_recurrent_weights
-                   ? NumShares(problem, workers, weight_gradients)
-                   : 1);
+  const bool is_parallel = s.batch > 0 && IsWorthThreads(s) &&
+                           (plan.pack_recurrent_weights || problem.packed);
+  const bool has_stages = is_parallel && job == Job::kForward;
+  if (has_stages && SplitsDirections(problem, workers, caches)) plan.stages = 2;
+
+  int64_t shares =
+      is_parallel
+          ? std::min(NumShares(problem, workers / plan.stages, caches), s.batch)
+          : 1;
+  if (job == Job::kBackwardWithWeights && shares > MaxGradientCopies(problem)) {
+    shares = TeamsAmong(workers, MaxGradientCopies(problem));
+  }
+  plan.shares = BalancedShares(problem, shares);
   int64_t largest = 1;
   for (const Range& share : plan.shares) {
     largest = std::max(largest, share.size());
   }
+  const int each = workers / plan.shares.size();
+  if (has_stages && !s.bidirectional) {
+    plan.stages = PipelineStages(problem, largest, each);
+  }
+  plan.team_size = each / plan.stages;
+
   int64_t entries = cached ? kSmallChunkEntries : kChunkEntries;
   // Cached weights cost little to go through again, so there a chunk can stay
   // small beside the saved records and the gradients.
-  if (cached && weight_gradients) {
+  if (cached && job == Job::kBackwardWithWeights) {
     entries =
         std::min(entries, std::max({positions / 6, largest, entries / 4}));
   }
   plan.group_rows = std::min(largest, entries);
+  const bool pipelined = plan.stages > 1 && !s.bidirectional;
+  const int64_t steps =
+      s.steps / (pipelined ? kChunksPerStage * plan.stages : 1);
   plan.chunk_entries =
-      std::min(entries, plan.group_rows * std::max<int64_t>(s.steps, 1));
+      std::min(entries, plan.group_rows * std::max<int64_t>(steps, 1));
+  // Widening at each use pays where the loads are the limit.
+  plan.keep_half =
+      SizeOf(problem.weight_dtype) == 2 && problem.dtype == DType::kF32 &&
+      (plan.group_rows <= kRowsPerLoad ||
+       WeightBytes(problem, s.output()) > plan.team_size * CachedBytes(caches));
+  plan.short_steps =
+      plan.team_size > 1 &&
+      StepWork(problem, plan.group_rows) < plan.team_size * 8 * kLongTaskWork;
   return plan;
 }
 

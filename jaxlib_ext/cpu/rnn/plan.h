@@ -1,5 +1,5 @@
-// How the work is divided among threads. It depends on the problem and the
-// number of workers alone, never on timing, so equal calls give equal bits.
+// How the work is divided among threads. It depends on the problem, the caches
+// and the number of workers, never on timing, so equal calls give equal bits.
 
 #ifndef JAXLIB_EXT_CPU_RNN_PLAN_H_
 #define JAXLIB_EXT_CPU_RNN_PLAN_H_
@@ -8,14 +8,20 @@
 #include <vector>
 
 #include "jaxlib_ext/common/int_math.h"
+#include "jaxlib_ext/cpu/machine.h"
 #include "jaxlib_ext/cpu/rnn/problem.h"
 
 namespace jax_ext::cpu::rnn {
 
+// The workers number at most `shares.size() * stages * team_size`.
 struct Plan {
-  // Parts of the batch that one worker each takes through all of time, with no
-  // synchronisation. If there is only one, the workers share each step of it.
+  // Parts of the batch that go through all of time with no synchronisation.
   std::vector<Range> shares;
+  // How many runs of a share go side by side: a layer's two directions, or
+  // parts of a stack, each a chunk behind the one below. Backward it is 1.
+  int stages = 1;
+  // The workers that split each step of one stage.
+  int team_size = 1;
   // A share is walked in groups of at most this many rows.
   int64_t group_rows;
   // The most entries in a chunk. The products that do not depend on the state
@@ -24,10 +30,23 @@ struct Plan {
   // Whether the weights are used often enough to be packed beforehand.
   bool pack_input_weights;
   bool pack_recurrent_weights;
+  // Whether half-precision weights stay so when they are packed.
+  bool keep_half;
+  // Whether workers meet every few microseconds.
+  bool short_steps;
 };
 
-// Each share needs its own copy of the weights' gradients, if there are any.
-Plan MakePlan(const Problem& problem, int workers, bool weight_gradients);
+enum class Job {
+  kForward,
+  kBackward,
+  // Then each share needs its own copy of the weights' gradients.
+  kBackwardWithWeights,
+};
+
+bool IsWorthThreads(const Shape& shape, int64_t networks = 1);
+
+Plan MakePlan(const Problem& problem, Job job, int workers,
+              const CacheSizes& caches = MachineCaches());
 
 // A product's result, cut into one rectangle per task.
 struct Grid {

@@ -82,6 +82,8 @@ struct Problem {
   const void* h = nullptr;
   const void* c = nullptr;
   std::vector<Weights> weights;
+  // Whether the matrices are laid out as Pack would. Only Forward takes such.
+  bool packed = false;
 
   // Each may be null.
   const int32_t* lengths = nullptr;

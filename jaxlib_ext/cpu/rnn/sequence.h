@@ -39,8 +39,7 @@ struct SequenceOf {
     return Advance(data, dtype, row * row_stride + step * step_stride);
   }
   Pointer At(const Entry& entry) const { return At(entry.row, entry.step); }
-  // Rows that follow each other in a walk lie far apart. So whoever copies that
-  // of entry `i` asks for the start of a later one.
+  // While copying row `i`, prefetch a later row: a walk's rows lie far apart.
   void PrefetchAfter(const std::vector<Entry>& entries, size_t i,
                      int64_t width) const {
     constexpr size_t kRowsAhead = 6;
@@ -51,7 +50,8 @@ struct SequenceOf {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
   }
   SequenceOf Shifted(int64_t columns) const {
-    return {Advance(data, dtype, columns), dtype, row_stride, step_stride};
+    return {data ? Advance(data, dtype, columns) : data, dtype, row_stride,
+            step_stride};
   }
 };
 using Source = SequenceOf<const void*>;

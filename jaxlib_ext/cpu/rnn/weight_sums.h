@@ -32,7 +32,7 @@ class WeightSums {
         chunk_entries_(plan.chunk_entries),
         shares_(plan.shares.size()) {}
 
-  void Request(Arena<T>& arena, int workers) {
+  void Request(Arena<T>& arena, int team_size) {
     const std::array<int64_t, kArrays> sizes = Sizes(s_.widest_input());
     const int64_t widths[] = {s_.widest_input(), s_.output(),
                               s_.has_inner_product() ? s_.hidden : 0};
@@ -45,7 +45,7 @@ class WeightSums {
             nullptr, p_.dtype, chunk_entries_, widths[i], 0);
         arena.Request(&share.packed[i], largest.PackedSize());
       }
-      share.transposed.resize(shares_.size() == 1 ? workers : 1);
+      share.transposed.resize(team_size);
       for (Table<T>& table : share.transposed) {
         arena.Request(&table, kBlockRows, chunk_entries_);
       }

@@ -54,6 +54,7 @@ simd_library(
     ],
     deps = [
         ":load",
+        ":rows",
         ":table",
     ],
 ) for name, defines in {

@@ -7,6 +7,7 @@
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
 #include "jaxlib_ext/cpu/simd/pack-inl.h"
+#include "jaxlib_ext/cpu/simd/rows.h"
 #include "jaxlib_ext/cpu/simd/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -22,27 +23,39 @@ int64_t TileColumns() {
   return kTileVectors * kLanes<T>;
 }
 
-// The packed matrix is its blocks of depth in turn, each a row of strips.
+int64_t MaxBlockDepth() { return kMaxDepth; }
+
 HWY_INLINE int64_t DepthBlocks(int64_t depth) {
   return CeilDiv(depth, kMaxDepth);
 }
 
 template <typename T>
-T* PackedAt(const RightMatrix<T>& b, Range depth, int64_t column) {
-  return b.packed + depth.begin * RoundUp(b.columns, kLanes<T>) +
-         column * depth.size();
+void* PackedAt(const RightMatrix<T>& b, Range depth, int64_t column) {
+  return Advance(
+      static_cast<void*>(b.packed), b.packed_half ? b.dtype : kDTypeOf<T>,
+      depth.begin * RoundUp(b.columns, kLanes<T>) + column * depth.size());
 }
 
 template <typename T>
 void Pack(const RightMatrix<T>& b, Range columns) {
   const int64_t blocks = DepthBlocks(b.depth);
   // A transposed source is read row by row, through all the blocks.
-  const int64_t width = b.transposed() ? kLanes<T> : columns.size();
+  const int64_t width = b.transposed()  ? kLanes<T>
+                        : b.packed_half ? kMaxVectors * kLanes<T>
+                                        : columns.size();
   for (int64_t first = columns.begin; first < columns.end; first += width) {
+    const Range part = {first, std::min(first + width, columns.end)};
     for (int64_t block = 0; block < blocks; ++block) {
       const Range depth = Part(b.depth, blocks, block);
-      PackBlock(b, depth, {first, std::min(first + width, columns.end)},
-                PackedAt(b, depth, first));
+      void* to = PackedAt(b, depth, first);
+      if (b.packed_half) {
+        HWY_ALIGN T wide[kMaxVectors * kMaxDepth * kLanes<T>];
+        PackBlock(b, depth, part, wide);
+        StoreRow(wide, depth.size() * RoundUp(part.size(), kLanes<T>), to,
+                 b.dtype);
+      } else {
+        PackBlock(b, depth, part, static_cast<T*>(to));
+      }
     }
   }
 }
@@ -81,7 +94,7 @@ Range MultiplyOneRow(const T* a, const RightMatrix<T>& b, Range depth,
 template <typename T>
 void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
                    Range depth, Range columns, const ResultMatrix<T>& c,
-                   const T* after) {
+                   const void* after) {
   constexpr int64_t kN = kLanes<T>;
   HWY_ALIGN T packed_here[kMaxVectors * kMaxDepth * kN];
   const int widest = std::min(kMaxVectors, kMaxSums / tiles.heights[0]);
@@ -90,11 +103,11 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
   }
   const int64_t ahead_step = std::min<int64_t>(
       64 * kPrefetches,
-      CeilDiv(kUnroll * widest * kN * sizeof(T), tiles.count));
+      CeilDiv(kUnroll * widest * kN * sizeof(T), tiles.count << b.packed_half));
   for (int64_t first = columns.begin, width; first < columns.end;
        first += width) {
     const int64_t left = columns.end - first;
-    // Two and two are quicker than three and one.
+    // Split the last four vectors 2+2, which is faster than 3+1.
     const int vectors = widest == 3 && left / kN == 4
                             ? 2
                             : std::clamp<int64_t>(left / kN, 1, widest);
@@ -114,6 +127,17 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
         panel.ahead = reinterpret_cast<uintptr_t>(
             width < left ? PackedAt(b, depth, first + width) : after);
         panel.ahead_step = ahead_step;
+      }
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      if (b.packed_half) {
+        if (vectors == 4 && tiles.heights[0] <= kMaxHalfRows) {
+          MultiplyHalfPanel(tiles, b.dtype, panel);
+          continue;
+        }
+        LoadRow(panel.strips, b.dtype, vectors * kN * depth.size(),
+                packed_here);
+        panel.strips = packed_here;
       }
     }
     if (vectors == 4) {
@@ -164,6 +188,10 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace jax_ext::cpu {
+
+HWY_EXPORT(MaxBlockDepth);
+
+int64_t MaxBlockDepth() { return HWY_DYNAMIC_DISPATCH(MaxBlockDepth)(); }
 
 template <typename T>
 int64_t VectorLanes() {

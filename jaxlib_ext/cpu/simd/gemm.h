@@ -26,6 +26,11 @@ int64_t VectorLanes();
 template <typename T>
 int64_t TileColumns();
 
+// A packed B is its blocks of depth in turn, as few as stay within this and cut
+// by Part. A block is its strips in turn: a vector of columns for each step of
+// the depth. jax_ext/_src/rnn/packed.py writes the same layout.
+int64_t MaxBlockDepth();
+
 // B, which is `depth` by `columns`.
 template <typename T>
 struct RightMatrix {
@@ -43,8 +48,9 @@ struct RightMatrix {
   }
 
   bool transposed() const { return groups > 0; }
+  // In elements of T.
   int64_t PackedSize() const {
-    return depth * RoundUp(columns, 64 / sizeof(T));
+    return depth * RoundUp(columns, 64 / sizeof(T)) / (1 + packed_half);
   }
 
   const void* data = nullptr;
@@ -56,9 +62,11 @@ struct RightMatrix {
   int64_t group_size = 0;
   // If not null, the address of each row of a straight B, in place of `data`.
   const T* const* row_pointers = nullptr;
-  // PackedSize() elements, aligned to a cache line, that Pack has filled. If
-  // null, Multiply packs as it goes, which is quicker for a single use.
+  // What Pack has filled, aligned to a cache line unless it is only read.
+  // If null, Multiply packs as it goes, which is quicker for a single use.
   T* packed = nullptr;
+  // Whether those elements are still of `dtype`, a half type. T must be float.
+  bool packed_half = false;
 };
 
 template <typename T>

@@ -97,22 +97,34 @@ HWY_INLINE V NormalExpm1(D d, V x) {
   return MulAdd(scale * r, ExpSlope(d, r), scale - Set(d, 1));
 }
 
-// Exactly 0 far to the left, so that a closed gate lets nothing through: at the
-// upper limit the scale is infinite.
+// 1 / Sigmoid(x). It is infinite far to the left, so that a closed gate lets
+// nothing through.
 template <class D, class V>
-HWY_INLINE V Sigmoid(D d, V x) {
+HWY_INLINE V SigmoidDivisor(D d, V x) {
   const V one = Set(d, 1);
   V scale;
   const V r = ReduceForExp(
       d, Limit(d, Set(d, 0) - x, -80, kIsFloat<D> ? 89 : 710), scale);
-  return one / MulAdd(scale, MulAdd(ExpSlope(d, r), r, one), one);
+  return MulAdd(scale, MulAdd(ExpSlope(d, r), r, one), one);
+}
+
+template <class D, class V>
+HWY_INLINE V Sigmoid(D d, V x) {
+  return Set(d, 1) / SigmoidDivisor(d, x);
+}
+
+// The e of tanh(x) = e / (e + 2).
+template <class D, class V>
+HWY_INLINE V TanhDividend(D d, V x) {
+  // tanh(10) rounds to 1 in float, and tanh(20) in double.
+  constexpr int kLimit = kIsFloat<D> ? 20 : 40;
+  return NormalExpm1(d, Limit(d, x + x, -kLimit, kLimit));
 }
 
 template <class D, class V>
 HWY_INLINE V Tanh(D d, V x) {
-  // tanh(20) rounds to 1 in double.
-  const V expm1 = NormalExpm1(d, Limit(d, x + x, -40, 40));
-  return expm1 / (expm1 + Set(d, 2));
+  const V e = TanhDividend(d, x);
+  return e / (e + Set(d, 2));
 }
 
 }  // namespace jax_ext::cpu::HWY_NAMESPACE

@@ -28,6 +28,24 @@ void WidenRow(const void* from, DType dtype, int64_t count, T* to) {
   });
 }
 
+template <typename T>
+void Interleave(const void* from, DType dtype, int64_t rows, int64_t count,
+                T* to) {
+  WithStoredType<T>(dtype, [&](auto type) HWY_ATTR {
+    const auto* stored = static_cast<const decltype(type)*>(from);
+    const hn::ScalableTag<T> d;
+    const int64_t lanes = hn::Lanes(d);
+    for (int64_t i = 0; i < count; i += lanes) {
+      for (int64_t row = 0; row < rows; ++row, to += lanes) {
+        const auto* at = stored + row * count + i;
+        hn::StoreU(i + lanes <= count ? LoadWidened(d, at)
+                                      : LoadWidened(d, at, count - i),
+                   d, to);
+      }
+    }
+  });
+}
+
 template <class To, class V>
 HWY_INLINE hn::Vec<To> Narrow(To to, V value) {
   using Stored = hn::TFromD<To>;
@@ -132,6 +150,13 @@ void AddRows(const T* from, int64_t rows, int64_t stride, int64_t count,
 }
 
 template <typename T>
+void Interleave(const void* from, DType dtype, int64_t rows, int64_t count,
+                T* to) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Interleave<T>)(from, dtype, rows, count,
+                                                   to);
+}
+
+template <typename T>
 void ScaleOrDrop(const uint8_t* keep, T scale, int64_t count, T* row) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(ScaleOrDrop<T>)(keep, scale, count, row);
 }
@@ -140,6 +165,8 @@ template void LoadRow(const void*, DType, int64_t, float*);
 template void LoadRow(const void*, DType, int64_t, double*);
 template void StoreRow(const float*, int64_t, void*, DType);
 template void StoreRow(const double*, int64_t, void*, DType);
+template void Interleave(const void*, DType, int64_t, int64_t, float*);
+template void Interleave(const void*, DType, int64_t, int64_t, double*);
 template void AddRows(const float*, int64_t, int64_t, int64_t, float*);
 template void AddRows(const double*, int64_t, int64_t, int64_t, double*);
 template void ScaleOrDrop(const uint8_t*, float, int64_t, float*);

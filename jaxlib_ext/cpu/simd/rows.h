@@ -15,6 +15,12 @@ void LoadRow(const void* from, DType dtype, int64_t count, T* to);
 template <typename T>
 void StoreRow(const T* from, int64_t count, void* to, DType dtype);
 
+// Copies a vector from each of `rows` dense rows in turn, with zeros past their
+// ends, to the columns that RightMatrix::Transposed gives them.
+template <typename T>
+void Interleave(const void* from, DType dtype, int64_t rows, int64_t count,
+                T* to);
+
 // Adds `rows` rows, `stride` apart, to `sum`.
 template <typename T>
 void AddRows(const T* from, int64_t rows, int64_t stride, int64_t count,

@@ -29,9 +29,12 @@ constexpr int kTileVectors = 2;
 constexpr int kMaxVectors = 4;
 constexpr int kMaxSums = kTileRows * kTileVectors;
 
-// Each block of depth costs a pass over C. With narrow tiles, a deep panel of B
-// that comes from L2 measures faster than one that stays in L1.
-constexpr int64_t kMaxDepth = kTileVectors == 2 ? 512 : 128;
+// Up to this many rows, half-precision weights are widened in registers.
+constexpr int kMaxHalfRows = 3;
+
+// Each block of depth costs a pass over C. A panel of B of 32 or 64 kB, which
+// comes from L2, measures faster than a shallower one that stays in L1.
+constexpr int64_t kMaxDepth = kTileVectors == 2 ? 512 : 256;
 
 // The rows of A that stay in L2 while the panels of B pass.
 constexpr int64_t kMaxRows = 8192 / kMaxDepth * kTileRows;
@@ -52,7 +55,7 @@ struct RowTiles {
 // One panel of B against all the tiles of a block of A.
 template <typename T>
 struct Panel {
-  const T* strips;
+  const void* strips;
   int64_t depth;
   int64_t columns;    // Less than a vector only if it is the sole one.
   ResultMatrix<T> c;  // At the panel's first column.
@@ -79,7 +82,7 @@ HWY_INLINE void AddProduct(V a, V b, V& sum) {
 #endif
 }
 
-template <int kRows, int kVectors, typename T>
+template <int kRows, int kVectors, typename Stored, typename T>
 HWY_INLINE void MultiplyTile(const T* const* rows, Panel<T>& panel) {
   const hn::ScalableTag<T> d;
   constexpr int64_t kN = kLanes<T>;
@@ -98,7 +101,7 @@ HWY_INLINE void MultiplyTile(const T* const* rows, Panel<T>& panel) {
     }
   }
 
-  const T* b = panel.strips;
+  const Stored* b = static_cast<const Stored*>(panel.strips);
   const int64_t depth = panel.depth, strip = depth * kN;
   int64_t k = 0;
   const auto advance = [&](int i) HWY_ATTR __attribute__((always_inline)) {
@@ -107,7 +110,7 @@ HWY_INLINE void MultiplyTile(const T* const* rows, Panel<T>& panel) {
     if constexpr (kVectors <= kRows) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        right[v] = hn::Load(d, b + v * strip + i * kN);
+        right[v] = LoadWidened(d, b + v * strip + i * kN);
       }
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
@@ -122,7 +125,7 @@ HWY_INLINE void MultiplyTile(const T* const* rows, Panel<T>& panel) {
       for (int r = 0; r < kRows; ++r) left[r] = hn::Set(d, a[r][k + i]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        right[v] = hn::Load(d, b + v * strip + i * kN);
+        right[v] = LoadWidened(d, b + v * strip + i * kN);
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r)
           AddProduct(left[r], right[v], sums[r][v]);
@@ -174,16 +177,16 @@ HWY_INLINE void MultiplyTile(const T* const* rows, Panel<T>& panel) {
 }
 
 // Runs the tiles from `tile` on that are kRows high, then the shorter ones.
-template <int kRows, int kVectors, typename T>
+template <int kRows, int kVectors, typename Stored, typename T>
 HWY_NOINLINE void MultiplyTiles(const RowTiles<T>& tiles, int tile,
                                 const T* const* rows, Panel<T>& panel) {
   for (; tile < tiles.count && tiles.heights[tile] == kRows; ++tile) {
-    MultiplyTile<kRows, kVectors>(rows, panel);
+    MultiplyTile<kRows, kVectors, Stored>(rows, panel);
     rows += kRows;
   }
   if constexpr (kRows > 1) {
     if (tile < tiles.count) {
-      MultiplyTiles<kRows - 1, kVectors>(tiles, tile, rows, panel);
+      MultiplyTiles<kRows - 1, kVectors, Stored>(tiles, tile, rows, panel);
     }
   }
 }
@@ -191,7 +194,19 @@ HWY_NOINLINE void MultiplyTiles(const RowTiles<T>& tiles, int tile,
 template <int kVectors, typename T>
 HWY_INLINE void MultiplyPanel(const RowTiles<T>& tiles, Panel<T>& panel) {
   constexpr int kRows = std::min<int>(kTileRows, kMaxSums / kVectors);
-  MultiplyTiles<kRows, kVectors>(tiles, 0, tiles.rows, panel);
+  MultiplyTiles<kRows, kVectors, T>(tiles, 0, tiles.rows, panel);
+}
+
+// The same for a full panel of `dtype`, a half type, and low tiles.
+HWY_INLINE void MultiplyHalfPanel(const RowTiles<float>& tiles, DType dtype,
+                                  Panel<float>& panel) {
+  if (dtype == DType::kBF16) {
+    MultiplyTiles<kMaxHalfRows, kMaxVectors, hwy::bfloat16_t>(
+        tiles, 0, tiles.rows, panel);
+  } else {
+    MultiplyTiles<kMaxHalfRows, kMaxVectors, hwy::float16_t>(tiles, 0,
+                                                             tiles.rows, panel);
+  }
 }
 
 // One row of A against kVectors strips of a transposed B, which go from memory

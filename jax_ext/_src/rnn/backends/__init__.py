@@ -1,7 +1,13 @@
-"""The RNN's fast back ends, fastest first."""
+"""The RNN's back ends, fastest first."""
 
 from . import cpu
 from . import gpu
 from . import vendor
+from . import xla
 
-KERNELS = (cpu.KERNEL, gpu.kernel(vendor.CUDNN), gpu.kernel(vendor.MIOPEN))
+KERNELS = (
+  cpu.KERNEL,
+  gpu.kernel(vendor.CUDNN),
+  gpu.kernel(vendor.MIOPEN),
+  xla.KERNEL,
+)

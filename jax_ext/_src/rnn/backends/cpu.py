@@ -3,10 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ... import native
 from ...lax_utils.kernels import Kernel
+from .. import layout
+from ..spec import compute_dtype
 from ..spec import GATES
 from ..spec import Inputs
 from ..spec import Spec
@@ -19,6 +22,7 @@ def _call(
   inputs: Inputs,
   spec: Spec,
   *operands: Any,
+  has_y: bool,
   **attributes: Any,
 ) -> Any:
   """Calls a handler. Absent arrays are left out, and attributes say which."""
@@ -36,38 +40,55 @@ def _call(
     has_mask=inputs.mask is not None,
     has_reset=inputs.reset is not None,
     has_keep=inputs.keep is not None,
+    has_y=has_y,
+    packed=layout.is_packed(inputs),
     keep_scale=np.float64(spec.keep_scale),
   )
-  flat = jax.ffi.ffi_call(target, types)(
+  flat = jax.ffi.ffi_call(target, types, vmap_method="expand_dims")(
     *jax.tree.leaves((inputs, operands)), options=options, **attributes
   )
   return jax.tree.unflatten(tree, flat)
 
 
-def _result_types(inputs: Inputs, spec: Spec) -> tuple[Any, ...]:
+def _run(inputs: Inputs, spec: Spec, has_y: bool, records: Any) -> Any:
+  """Returns the results and the records, given the type of those or None."""
   shape = (*inputs.x.shape[:2], len(spec.reverse) * inputs.h.shape[2])
-  y = jax.ShapeDtypeStruct(shape, inputs.x.dtype)
-  return y, types_of(inputs.h), types_of(inputs.c)
+  y = jax.ShapeDtypeStruct(shape, inputs.x.dtype) if has_y else None
+  types = y, types_of(inputs.h), types_of(inputs.c), records
+  y, h, c, records = _call(
+    "jax_ext_rnn_forward", types, inputs, spec, has_y=has_y
+  )
+  return (y if has_y else jnp.zeros(shape, inputs.x.dtype), h, c), records
 
 
-def _forward(inputs: Inputs, *, spec: Spec) -> Any:
-  return _call("jax_ext_rnn_forward", _result_types(inputs, spec), inputs, spec)
+def layout_here(dtype: np.dtype) -> layout.Layout:
+  """Returns how this CPU's kernels lay out weights, to compute in `dtype`."""
+  return layout.Layout(*native.module("cpu").packed_layout(dtype == np.float64))
 
 
-def _save(inputs: Inputs, *, spec: Spec) -> Any:
+def _forward(inputs: Inputs, *, spec: Spec, used: Any) -> Any:
+  if layout.is_packed(inputs):
+    dtype = compute_dtype(inputs.weights[0].weight_ih.dtype)
+    if dtype != inputs.h.dtype or not layout_here(dtype).describes(
+      inputs, spec
+    ):
+      inputs = layout.unpacked(inputs, spec)
+  return _run(inputs, spec, used[0], None)[0]
+
+
+def _save(inputs: Inputs, *, spec: Spec, used: Any) -> Any:
   """Also returns one record per step, as cpu/rnn/record.h lays it out."""
   batch, steps = spec.batch_and_steps(inputs.x)
-  first = inputs.weights[0]
-  hidden = first.weight_hh.shape[0] // GATES[spec.cell]
+  projected = inputs.weights[0].weight_hr is not None
   width = native.module("cpu").rnn_saved_width(
     list(GATES).index(spec.cell),
-    hidden,
-    0 if first.weight_hr is None else first.weight_hr.shape[0],
+    inputs.hidden_size,
+    inputs.h.shape[2] if projected else 0,
   )
   shape = (len(inputs.weights), steps, batch, width)
-  records = jax.ShapeDtypeStruct(shape, inputs.h.dtype)
-  results = _result_types(inputs, spec), records
-  return _call("jax_ext_rnn_forward", results, inputs, spec)
+  return _run(
+    inputs, spec, used[0], jax.ShapeDtypeStruct(shape, inputs.h.dtype)
+  )
 
 
 def _backward(
@@ -78,7 +99,10 @@ def _backward(
   *,
   spec: Spec,
 ) -> tuple[Inputs]:
-  (inputs,) = operands
+  (inputs,), (dy, dh, dc) = operands, cotangents
+  dh = jnp.zeros_like(inputs.h) if dh is None else dh
+  if dc is None and inputs.c is not None:
+    dc = jnp.zeros_like(inputs.c)
   want_x = bool(wanted[0].x)
   want_weights = any(jax.tree.leaves(wanted[0].weights))
   x, h, c, weights = _call(
@@ -94,7 +118,8 @@ def _backward(
     inputs,
     spec,
     records,
-    cotangents,
+    (dy, dh, dc),
+    has_y=dy is not None,
     want_x=want_x,
     want_weights=want_weights,
   )
@@ -110,4 +135,6 @@ KERNEL = Kernel(
   backward=_backward,
   residual_sharding="_ _ b _",
   declines=lambda inputs, spec: native.unavailable("cpu"),
+  vectorised=True,
+  skips_unused=True,
 )

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...lax_utils.kernels import Kernel
+from .. import layout
+from .. import reference
 from ..spec import GATES
 from ..spec import Inputs
 from ..spec import Spec
@@ -69,7 +71,7 @@ def _problems(
 def _stacks(
   vendor: Vendor, inputs: Inputs, spec: Spec, training: bool
 ) -> list[Stack]:
-  """Returns the library's calls, or raises RuntimeError with its objection."""
+  """Returns the calls, or raises NotImplementedError if it refuses."""
 
   def check(dtype: np.dtype) -> np.dtype:
     # Both modes, so that training and inference compute in the same type.
@@ -90,19 +92,37 @@ def _stacks(
   return [Stack(vendor, p) for p in _problems(inputs, spec, dtype, training)]
 
 
-def _declines(vendor: Vendor, inputs: Inputs, *, spec: Spec) -> str | None:
+def _lacks(inputs: Inputs, spec: Spec) -> str | None:
+  if layout.is_packed(inputs):
+    return "the weights are packed for a CPU"
   if spec.cell not in CELLS:
     return f"the library has no cell {spec.cell!r}"
   for name in ("mask", "reset"):
     if getattr(inputs, name) is not None:
       return f"the library has no {name}; of the ways to skip, it has lengths"
-  if reason := vendor.unavailable():
+  return None
+
+
+def _declines(vendor: Vendor, inputs: Inputs, *, spec: Spec) -> str | None:
+  if reason := _lacks(inputs, spec) or vendor.unavailable():
     return reason
   try:
     _stacks(vendor, inputs, spec, training=False)
-  except RuntimeError as error:
-    return str(error)
+  except NotImplementedError as refusal:
+    return str(refusal)
   return None
+
+
+def _declines_default(
+  inputs: Inputs, *, spec: Spec, mapped: bool
+) -> str | None:
+  """Keeps a library from calls on which it differs from the other back ends."""
+  dtype = inputs.x.dtype
+  if dtype.itemsize == 2 and dtype == inputs.weights[0].weight_ih.dtype:
+    return f"the library would keep the state in {dtype}, and not in float32"
+  if mapped:
+    return "under vmap the library would run in a loop, or past its limits"
+  return _lacks(inputs, spec)
 
 
 def _reverse_rows(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
@@ -207,13 +227,8 @@ def _backward(
     call.defvjp(forward, backward)
     return call(saved[i], operands)
 
-  def network(x: Any, h: Any, c: Any, weights: Any) -> Any:
-    changed = inputs._replace(x=x, h=h, c=c, weights=weights)
-    return _network(changed, spec, stacks, replay)
-
-  _, pull = jax.vjp(network, inputs.x, inputs.h, inputs.c, inputs.weights)
-  x, h, c, weights = pull(cotangents)
-  return (Inputs(x, h, c, None, None, None, None, weights),)
+  network = functools.partial(_network, spec=spec, stacks=stacks, run=replay)
+  return (reference.gradients(inputs, cotangents, network),)
 
 
 def kernel(vendor: Vendor) -> Kernel:
@@ -226,5 +241,6 @@ def kernel(vendor: Vendor) -> Kernel:
     save=functools.partial(run, training=True),
     backward=functools.partial(_backward, vendor),
     declines=functools.partial(_declines, vendor),
+    declines_default=_declines_default,
     automatic=vendor.automatic,
   )
