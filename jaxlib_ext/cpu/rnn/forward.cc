@@ -254,12 +254,17 @@ class ForwardPass {
   void RunChunk(Team& team, Workspace<T>& work, const Walk& walk,
                 Table<T> inputs, const ForwardWeights<T>& w) {
     const int64_t count = walk.entries().size(), steps = walk.steps().size();
-    MultiplyTogether<T>(team, count, inputs, w.input, work.from_input,
-                        w.input_bias);
-
     const int64_t lanes = VectorLanes<T>();
     const StepGrids grids =
         ForwardGrids(p_, CeilDiv(count, steps), team.size());
+    const auto columns = [&](const RightMatrix<T>& right, Range units) {
+      return Range{right.groups * units.begin, right.groups * RoundUp(units.end, lanes)};
+    };
+    // A lone step's tasks multiply their own inputs, which saves a meeting.
+    const bool own_inputs = steps == 1 && w.input.depth <= 2 * w.recurrent.depth;
+    if (!own_inputs) {
+      MultiplyTogether<T>(team, count, inputs, w.input, work.from_input, w.input_bias);
+    }
     // Multiplies a field of the records in `left`, for a task's rows and units.
     const auto multiply = [&](int64_t step, const Grid& grid, int64_t task,
                               const T* const* left, int64_t field,
@@ -273,8 +278,7 @@ class ForwardPass {
           LeftMatrix<T>::Scattered(entries.size(), left + entries.begin, field);
       Fetch(grid, a, right.depth);
       Multiply(a, right,
-               {right.groups * units.begin,
-                right.groups * RoundUp(units.end, lanes)},
+columns(right, units),
                ResultMatrix<T>::Overwrite(sums, bias));
       return ForwardBlock<T>{&r_,
                              entries.size(),
@@ -287,6 +291,12 @@ class ForwardPass {
     };
     const Pass pass = MainPass(s_);
     const auto recur = [&](int64_t step, int64_t task) {
+      if (own_inputs) {
+        const Range entries = walk.EntriesOfTask(step, grids.first, task);
+        Multiply(LeftMatrix<T>::Dense(entries.size(), inputs.From(entries.begin)), w.input,
+                 columns(w.input, grids.first.Columns(task)),
+                 ResultMatrix<T>::Overwrite(work.from_input.From(entries.begin), w.input_bias));
+      }
       ApplyGates(pass == Pass::kGruCandidate ? Pass::kGruResetGate : pass,
                  multiply(step, grids.first, task, work.previous.data(), 0,
                           w.recurrent, w.state_bias));
