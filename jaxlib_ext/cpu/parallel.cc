@@ -245,6 +245,21 @@ int Team::WorkersFor(int64_t tasks) const {
   return std::min<int64_t>(size_, tasks);
 }
 
+void Team::Summon() {
+  if (const int workers = WorkersFor(size_); workers > 1) {
+    if (!board_) board_ = std::make_shared<Board>(size_);
+    Recruit(workers);
+  }
+}
+
+void Team::Recruit(int workers) {
+  for (int worker = 1; worker < workers; ++worker) {
+    if (board_->Recruit(worker)) {
+      pool_->Schedule([board = board_, worker] { board->Help(worker); });
+    }
+  }
+}
+
 void Team::Run(int64_t tasks, const void* context, Function function) {
   const int workers = WorkersFor(tasks);
   if (workers == 1) {
@@ -254,11 +269,7 @@ void Team::Run(int64_t tasks, const void* context, Function function) {
   }
   if (!board_) board_ = std::make_shared<Board>(size_);
   board_->Post(tasks, workers, context, function);
-  for (int worker = 1; worker < workers; ++worker) {
-    if (board_->Recruit(worker)) {
-      pool_->Schedule([board = board_, worker] { board->Help(worker); });
-    }
-  }
+  Recruit(workers);
   board_->Finish();
 }
 

@@ -41,6 +41,9 @@ class Team {
   // The number of workers, at least 1.
   int size() const { return size_; }
 
+  // Calls the helpers now, so that they are awake for the first loop.
+  void Summon();
+
   // Sends the idle helpers back to the pool, where other teams can get them.
   void Dismiss();
 
@@ -67,6 +70,9 @@ class Team {
   // cost, since the workers wait for each other and not for the caller.
   template <typename Body>
   void ParallelPhases(int64_t phases, int64_t tasks, const Body& body) {
+    if (phases == 1) {
+      return ParallelFor(tasks, [&](int64_t task, int) { body(0, task); });
+    }
     if (size_ > 1 && tasks > 1) {
       return RunPhases(phases, tasks, &body, &Invoke<Body>);
     }
@@ -87,6 +93,7 @@ class Team {
   Team(ThreadPool* pool, int size);
 
   int WorkersFor(int64_t tasks) const;
+  void Recruit(int workers);
   void Run(int64_t tasks, const void* context, Function function);
   void RunPhases(int64_t phases, int64_t tasks, const void* context,
                  Function function);

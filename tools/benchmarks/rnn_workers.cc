@@ -153,6 +153,7 @@ void Report(const char* name, rnn::Shape s, int workers) {
 Team::Team(ThreadPool* pool, int size)
     : pool_(pool), size_(std::max(1, size)) {}
 Team::~Team() = default;
+void Team::Summon() {}
 void Team::Dismiss() {}
 
 void Team::Run(int64_t tasks, const void* context, Function function) {

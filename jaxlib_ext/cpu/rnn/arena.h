@@ -23,6 +23,8 @@ constexpr int64_t PaddedStride(int64_t width) {
 template <typename T>
 class Arena {
  public:
+  Arena() { requests_.reserve(32); }
+
   // `*array` must stay where it is until Allocate has set it.
   void Request(T** array, int64_t size) {
     requests_.emplace_back(array, size_);

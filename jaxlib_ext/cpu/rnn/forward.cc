@@ -43,6 +43,7 @@ class ForwardPass {
 
   bool Run() {
     if (plan_.short_steps) team_.ShunCrowds();
+    if (plan_.is_parallel && !Crew::IsNested(plan_)) team_.Summon();
     if (!Prepare()) return false;
     const int64_t positions = s_.batch * s_.steps;
     const Sink y = Sink::Dense(s_, results_.y, p_.x_dtype, s_.layer_output());

@@ -180,13 +180,13 @@ Plan MakePlan(const Problem& problem, Job job, int workers,
   // Packing on the way is cheap from cache, and needs no memory.
   plan.pack_input_weights = positions > (cached ? 4 : 1) * kSmallChunkEntries;
   plan.pack_recurrent_weights = positions > kSmallChunkEntries || s.steps > 2;
-  const bool is_parallel = s.batch > 0 && IsWorthThreads(s) &&
+  plan.is_parallel = s.batch > 0 && IsWorthThreads(s) &&
                            (plan.pack_recurrent_weights || problem.packed);
-  const bool has_stages = is_parallel && job == Job::kForward;
+  const bool has_stages = plan.is_parallel && job == Job::kForward;
   if (has_stages && SplitsDirections(problem, workers, caches)) plan.stages = 2;
 
   int64_t shares =
-      is_parallel
+      plan.is_parallel
           ? std::min(NumShares(problem, workers / plan.stages, caches), s.batch)
           : 1;
   if (job == Job::kBackwardWithWeights && shares > MaxGradientCopies(problem)) {

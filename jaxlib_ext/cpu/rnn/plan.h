@@ -32,6 +32,8 @@ struct Plan {
   bool pack_recurrent_weights;
   // Whether half-precision weights stay so when they are packed.
   bool keep_half;
+  // Whether the call is long enough to wake helpers for.
+  bool is_parallel;
   // Whether workers meet every few microseconds.
   bool short_steps;
 };
