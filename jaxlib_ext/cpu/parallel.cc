@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -38,22 +39,31 @@ class Crowding {
 
   // A thread gave way at `start`, and has only now got its core back.
   void Note(Clock::time_point start, Clock::time_point now) {
-    const Clock::time_point until = until_.load(std::memory_order_relaxed);
-    if (now < until) return;
+    const std::unique_lock<std::mutex> lock(mutex_, std::try_to_lock);
+    if (!lock || start < last_) return;
+    const bool again = start - last_ < kRecent;
+    last_ = now;
+    // A single wait proves nothing: an idle machine has those too.
+    waits_ = again ? waits_ + 1 : 1;
+    if (waits_ < kWaits) return;
     // Finding out costs a time slice, so the longer it lasts the less we ask.
-    Clock::duration span = span_.load(std::memory_order_relaxed);
-    span = start - until < kRecent ? std::min(2 * span, kLongest) : kShortest;
-    span_.store(span, std::memory_order_relaxed);
-    until_.store(now + span, std::memory_order_relaxed);
+    span_ = waits_ == kWaits ? kShortest : std::min(2 * span_, kLongest);
+    last_ += span_;
+    until_.store(last_, std::memory_order_relaxed);
   }
 
  private:
-  static constexpr Clock::duration kShortest = std::chrono::milliseconds(4);
-  static constexpr Clock::duration kRecent = std::chrono::milliseconds(10);
-  static constexpr Clock::duration kLongest = std::chrono::milliseconds(128);
+  static constexpr int64_t kWaits = 3;
+  static constexpr Clock::duration kRecent = std::chrono::milliseconds(2);
+  static constexpr Clock::duration kShortest = std::chrono::milliseconds(8);
+  static constexpr Clock::duration kLongest = std::chrono::milliseconds(256);
 
   std::atomic<Clock::time_point> until_{};
-  std::atomic<Clock::duration> span_{kShortest};
+  std::mutex mutex_;
+  // When the last wait ended, or the time alone that it began.
+  Clock::time_point last_;
+  int64_t waits_ = 0;
+  Clock::duration span_ = kShortest;
 };
 
 Crowding crowding;
