@@ -41,7 +41,7 @@ class Crowding {
   void Note(Clock::time_point start, Clock::time_point now) {
     const std::unique_lock<std::mutex> lock(mutex_, std::try_to_lock);
     if (!lock || start < last_) return;
-    const bool again = start - last_ < kRecent;
+    const bool again = start - last_ < (waits_ < kWaits ? 1 : 10) * kRecent;
     last_ = now;
     // A single wait proves nothing: an idle machine has those too.
     waits_ = again ? waits_ + 1 : 1;

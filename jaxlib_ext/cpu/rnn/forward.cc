@@ -259,12 +259,15 @@ class ForwardPass {
     const StepGrids grids =
         ForwardGrids(p_, CeilDiv(count, steps), team.size());
     const auto columns = [&](const RightMatrix<T>& right, Range units) {
-      return Range{right.groups * units.begin, right.groups * RoundUp(units.end, lanes)};
+      return Range{right.groups * units.begin,
+                   right.groups * RoundUp(units.end, lanes)};
     };
     // A lone step's tasks multiply their own inputs, which saves a meeting.
-    const bool own_inputs = steps == 1 && w.input.depth <= 2 * w.recurrent.depth;
+    const bool own_inputs =
+        steps == 1 && w.input.depth <= 2 * w.recurrent.depth;
     if (!own_inputs) {
-      MultiplyTogether<T>(team, count, inputs, w.input, work.from_input, w.input_bias);
+      MultiplyTogether<T>(team, count, inputs, w.input, work.from_input,
+                          w.input_bias);
     }
     // Multiplies a field of the records in `left`, for a task's rows and units.
     const auto multiply = [&](int64_t step, const Grid& grid, int64_t task,
@@ -278,8 +281,7 @@ class ForwardPass {
       const auto a =
           LeftMatrix<T>::Scattered(entries.size(), left + entries.begin, field);
       Fetch(grid, a, right.depth);
-      Multiply(a, right,
-columns(right, units),
+      Multiply(a, right, columns(right, units),
                ResultMatrix<T>::Overwrite(sums, bias));
       return ForwardBlock<T>{&r_,
                              entries.size(),
@@ -294,9 +296,11 @@ columns(right, units),
     const auto recur = [&](int64_t step, int64_t task) {
       if (own_inputs) {
         const Range entries = walk.EntriesOfTask(step, grids.first, task);
-        Multiply(LeftMatrix<T>::Dense(entries.size(), inputs.From(entries.begin)), w.input,
-                 columns(w.input, grids.first.Columns(task)),
-                 ResultMatrix<T>::Overwrite(work.from_input.From(entries.begin), w.input_bias));
+        Multiply(
+            LeftMatrix<T>::Dense(entries.size(), inputs.From(entries.begin)),
+            w.input, columns(w.input, grids.first.Columns(task)),
+            ResultMatrix<T>::Overwrite(work.from_input.From(entries.begin),
+                                       w.input_bias));
       }
       ApplyGates(pass == Pass::kGruCandidate ? Pass::kGruResetGate : pass,
                  multiply(step, grids.first, task, work.previous.data(), 0,

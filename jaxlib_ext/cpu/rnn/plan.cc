@@ -181,7 +181,7 @@ Plan MakePlan(const Problem& problem, Job job, int workers,
   plan.pack_input_weights = positions > (cached ? 4 : 1) * kSmallChunkEntries;
   plan.pack_recurrent_weights = positions > kSmallChunkEntries || s.steps > 2;
   plan.is_parallel = s.batch > 0 && IsWorthThreads(s) &&
-                           (plan.pack_recurrent_weights || problem.packed);
+                     (plan.pack_recurrent_weights || problem.packed);
   const bool has_stages = plan.is_parallel && job == Job::kForward;
   if (has_stages && SplitsDirections(problem, workers, caches)) plan.stages = 2;
 
