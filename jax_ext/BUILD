@@ -118,7 +118,7 @@ py_library(
     name = "layers",
     srcs = glob(["layers/*.py"]),
     deps = [
-        ":core",
+        ":rnn",
         "//jax_ext/_src/layers",
     ],
 )

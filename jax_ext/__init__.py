@@ -8,7 +8,15 @@ from ._src import native as _native
 from ._src.explain import explain
 
 if TYPE_CHECKING:
+  from . import hopper as hopper
+  from . import lax_utils as lax_utils
+  from . import layers as layers
+  from . import nn as nn
+  from . import prims as prims
+  from . import rnn as rnn
+  from . import wgmma as wgmma
   from ._src.diagnostics import FusionError as FusionError
+  from ._src.fused.api import fused as fused
   from ._src.scan.api import fuse_loops as fuse_loops
   from ._src.scan.api import scan as scan
 

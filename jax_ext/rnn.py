@@ -5,6 +5,7 @@ from ._src.rnn.api import initial_state
 from ._src.rnn.api import step
 from ._src.rnn.convert.equinox import from_equinox
 from ._src.rnn.convert.flax import from_flax
+from ._src.rnn.convert.haiku import from_haiku
 from ._src.rnn.convert.keras import from_keras
 from ._src.rnn.convert.onnx import from_onnx
 from ._src.rnn.convert.torch import from_torch
@@ -26,6 +27,7 @@ __all__ = [
   "apply",
   "from_equinox",
   "from_flax",
+  "from_haiku",
   "from_keras",
   "from_onnx",
   "from_torch",

@@ -9,6 +9,7 @@ py_library(
     name = "compat",
     srcs = [
         "__init__.py",
+        "after_import.py",
         "compat.py",
         "diagnostics.py",
     ],

@@ -1,4 +1,8 @@
-"""The only module that imports `jax._src` or depends on JAX's version."""
+"""The only module that imports `jax._src` or depends on JAX's version.
+
+Private names are looked up when they are used, so one that a new JAX has renamed
+breaks only what needs it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 import functools
@@ -6,41 +10,110 @@ import inspect
 import json
 import math
 import os
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import jax
-from jax._src import checkify
-from jax._src import core
-from jax._src import dispatch
-from jax._src import linear_util
-from jax._src import named_sharding
-from jax._src import sharding_impls
-from jax._src import source_info_util
-from jax._src import state
-from jax._src import util
-from jax._src.interpreters import ad
-from jax._src.interpreters import partial_eval
-from jax._src.lib import xla_client
 from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
+from jax.extend.core import JaxprEqn
+from jax.extend.core import Primitive
+from jax.extend.core import Var
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 import numpy as np
 
-AbstractRef = state.AbstractRef
-DuplicateSpecError = named_sharding.DuplicateSpecError
-GSPMDSharding = sharding_impls.GSPMDSharding
-HloSharding = xla_client.HloSharding
-ManualAxisType = core.ManualAxisType
-MemorySpace = core.MemorySpace
-ShardingTypeError = core.ShardingTypeError
-SubgroupType = xla_client.OpSharding.Type
+from . import diagnostics
 
-# Runs a primitive eagerly, by compiling it alone.
-apply_primitive = dispatch.apply_primitive
-is_constant_dim = core.is_constant_dim
+_TESTED = "0.10.2 to 0.12.2"
+
+
+class _Private:
+  """Stands for a module of `jax._src`."""
+
+  def __init__(self, name: str) -> None:
+    self._name = f"jax._src.{name}"
+
+  def __getattr__(self, name: str) -> Any:
+    if name.startswith("__"):
+      raise AttributeError(name)
+    try:
+      package, _, module = self._name.rpartition(".")
+      parent = __import__(package, globals(), fromlist=[module])
+      value = getattr(getattr(parent, module), name)
+    except (AttributeError, ImportError) as error:
+      raise ImportError(
+        f"This part of jax_ext needs {self._name}.{name}, which JAX "
+        f"{jax.__version__} lacks. It is tested with JAX {_TESTED}: install one "
+        "of those, or a newer jax_ext."
+      ) from error
+    setattr(self, name, value)
+    return value
+
+
+if TYPE_CHECKING:
+  from jax._src import checkify
+  from jax._src import core
+  from jax._src import dispatch
+  from jax._src import linear_util
+  from jax._src import named_sharding
+  from jax._src import sharding_impls
+  from jax._src import source_info_util
+  from jax._src import state
+  from jax._src import util
+  from jax._src.interpreters import ad
+  from jax._src.interpreters import partial_eval
+  from jax._src.lib import xla_client
+else:
+  checkify = _Private("checkify")
+  core = _Private("core")
+  dispatch = _Private("dispatch")
+  linear_util = _Private("linear_util")
+  named_sharding = _Private("named_sharding")
+  sharding_impls = _Private("sharding_impls")
+  source_info_util = _Private("source_info_util")
+  state = _Private("state")
+  util = _Private("util")
+  ad = _Private("interpreters.ad")
+  partial_eval = _Private("interpreters.partial_eval")
+  xla_client = _Private("lib.xla_client")
+
+# What other modules use just as JAX has it.
+_ALIASES: dict[str, Callable[[], Any]] = {
+  "AbstractRef": lambda: state.AbstractRef,
+  "DuplicateSpecError": lambda: named_sharding.DuplicateSpecError,
+  "GSPMDSharding": lambda: sharding_impls.GSPMDSharding,
+  "HloSharding": lambda: xla_client.HloSharding,
+  "ManualAxisType": lambda: core.ManualAxisType,
+  "ShardingTypeError": lambda: core.ShardingTypeError,
+  "SubgroupType": lambda: xla_client.OpSharding.Type,
+  "is_constant_dim": lambda: core.is_constant_dim,
+  "partial_eval_jaxpr": lambda: partial_eval.partial_eval_jaxpr_nounits,
+  "sliced_aval": lambda: core.mapped_aval,
+  "stacked_aval": lambda: core.unmapped_aval,
+}
+
+
+def __getattr__(name: str) -> Any:
+  if name not in _ALIASES:
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+  return globals().setdefault(name, _ALIASES[name]())
+
+
+def _inline() -> Any:
+  try:
+    return core.Inline.JAX_EARLY
+  except ImportError:
+    return True
+
+
 # As `jax.jit`'s `inline`, leaves no call in the jaxpr. Since JAX has had this
 # enum, `True` inlines only at lowering.
-INLINE: Any = core.Inline.JAX_EARLY if hasattr(core, "Inline") else True
+INLINE = _inline()
+
+
+def apply_primitive(primitive: Primitive, *args: Any, **params: Any) -> Any:
+  """Runs a primitive eagerly, by compiling it alone."""
+  return dispatch.apply_primitive(primitive, *args, **params)
 
 
 def cache(function: Callable[..., Any], size: int = 4096) -> Callable[..., Any]:
@@ -81,14 +154,14 @@ def match_varying_axes(*arrays: Any) -> Sequence[Any]:
 
 
 def register_dce_rule(
-  primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
+  primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], Any]
 ) -> None:
   """Registers `rule(used_outputs, eqn) -> (used_inputs, new eqn or None)`."""
   # JAX 0.12 passes one more argument between the two.
   partial_eval.dce_rules[primitive] = lambda *args: rule(args[0], args[-1])
 
 
-def require_devices_during_lowering(primitive: core.Primitive) -> None:
+def require_devices_during_lowering(primitive: Primitive) -> None:
   """Makes `lowering_devices` work in the lowering rule of `primitive`."""
   dispatch.prim_requires_devices_during_lowering.add(primitive)
 
@@ -144,7 +217,7 @@ def is_user_file(name: str | None) -> bool:
   )
 
 
-def user_line(eqn: core.JaxprEqn) -> str:
+def user_line(eqn: JaxprEqn) -> str:
   """Returns the innermost line of the user's code that led to `eqn`."""
   # A library function that was fused as it is has only its caller's line.
   for source in eqn.source_info, source_info_util.current():
@@ -154,12 +227,12 @@ def user_line(eqn: core.JaxprEqn) -> str:
   return "an unknown line"
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
+def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
   """Returns a jaxpr and its constants, whether or not it is closed."""
   return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
-def apply_eqn(eqn: core.JaxprEqn, *args: Any) -> list[Any]:
+def apply_eqn(eqn: JaxprEqn, *args: Any) -> list[Any]:
   """Returns the results of `eqn` on other operands."""
   with eqn.ctx.manager:
     params = eqn.primitive.get_bind_params(eqn.params)
@@ -168,7 +241,7 @@ def apply_eqn(eqn: core.JaxprEqn, *args: Any) -> list[Any]:
 
 
 def register_linearize_rule(
-  primitive: core.Primitive, rule: Callable[..., Any]
+  primitive: Primitive, rule: Callable[..., Any]
 ) -> None:
   """Registers `rule(nonzero, *primals, **params)`.
 
@@ -185,28 +258,25 @@ def register_linearize_rule(
   ad.primitive_linearizations[primitive] = adapted
 
 
-def constants_as_arguments(closed: Any) -> core.Jaxpr:
+def constants_as_arguments(closed: Any) -> Jaxpr:
   """Returns the jaxpr with its constants as its first arguments."""
   return partial_eval.convert_constvars_jaxpr(closed.jaxpr)
 
 
-def expand_high_level(eqn: core.JaxprEqn, *args: Any) -> Any:
+def expand_high_level(eqn: JaxprEqn, *args: Any) -> Any:
   """Applies the ordinary primitives that a `hijax` equation stands for."""
   return eqn.primitive.to_lojax(*args, **eqn.params)
 
 
-def keep_high_level_inside(primitive: core.Primitive) -> None:
+def keep_high_level_inside(primitive: Primitive) -> None:
   """Leaves the `hijax` equations in a primitive's jaxpr to its own lowering."""
   primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 
 
 # Loops, for `scan`.
 
-sliced_aval, stacked_aval = core.mapped_aval, core.unmapped_aval
-partial_eval_jaxpr = partial_eval.partial_eval_jaxpr_nounits
 
-
-def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
   """Returns how many constants and carries a `lax.scan` equation has."""
   if "ft_in" not in eqn.params:
     return eqn.params["num_consts"], eqn.params["num_carry"]
@@ -215,9 +285,9 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
 
 
 def rebuilt(
-  like: core.Jaxpr,
-  invars: Sequence[core.Var],
-  eqns: Sequence[core.JaxprEqn],
+  like: Jaxpr,
+  invars: Sequence[Var],
+  eqns: Sequence[JaxprEqn],
   outvars: Sequence[Any],
 ) -> Any:
   """Returns a closed jaxpr with no constants, and `like`'s name and effects."""
@@ -231,26 +301,26 @@ def rebuilt(
   return ClosedJaxpr(jaxpr, ())
 
 
-def with_equations(jaxpr: Any, eqns: Sequence[core.JaxprEqn]) -> Any:
+def with_equations(jaxpr: Any, eqns: Sequence[JaxprEqn]) -> Any:
   """Returns an open or closed jaxpr with other equations."""
   inner = getattr(jaxpr, "jaxpr", jaxpr)
   replaced = inner.replace(eqns=list(eqns))
   return replaced if inner is jaxpr else ClosedJaxpr(replaced, jaxpr.consts)
 
 
-def in_scope(eqn: core.JaxprEqn, name: str) -> core.JaxprEqn:
+def in_scope(eqn: JaxprEqn, name: str) -> JaxprEqn:
   """Returns `eqn` as if it had been traced under `jax.named_scope(name)`."""
   source = eqn.source_info
   stack = source.name_stack.extend(name)
   return eqn.replace(source_info=source.replace(name_stack=stack))
 
 
-def scopes(eqn: core.JaxprEqn) -> list[str]:
+def scopes(eqn: JaxprEqn) -> list[str]:
   return [scope.name for scope in eqn.source_info.name_stack.stack]
 
 
 def wrapped_rules(
-  eqn: core.JaxprEqn,
+  eqn: JaxprEqn,
   on_jaxpr: Callable[[Any], Any],
   on_call: Callable[[Callable[[], Any]], Any],
 ) -> dict[str, Any]:
@@ -279,25 +349,52 @@ def wrapped_rules(
   }
 
 
-def check_through(
-  primitive: core.Primitive, reference: Callable[..., Any]
-) -> None:
-  """Makes `checkify` look into `reference(*operands, **params)` instead."""
+def _register_check(primitive: Primitive, run: Callable[..., Any]) -> None:
+  """Registers `run(check, operands, params)`, which returns what `check` does.
 
+  `check(function, *args)` calls a function under the caller's `checkify`.
+  """
+  try:
+    rules, check_jaxpr = checkify.error_checks, checkify.checkify_jaxpr
+  except ImportError as error:
+    diagnostics.warn_once(f"checkify cannot see into jax_ext's ops. {error}")
+    return
   # Later releases pass a context first.
-  first = int("ctx" in inspect.signature(checkify.checkify_jaxpr).parameters)
+  first = int("ctx" in inspect.signature(check_jaxpr).parameters)
 
   def rule(*args: Any, **params: Any) -> Any:
     error, enabled, *operands = args[first:]
-    closed = jax.make_jaxpr(functools.partial(reference, **params))(*operands)
-    run: Any = checkify.checkify_jaxpr
-    return run(*args[:first], closed, enabled, error, *operands)
 
-  checkify.error_checks[primitive] = rule
+    def check(function: Callable[..., Any], *values: Any) -> Any:
+      closed: Any = jax.make_jaxpr(function)(*values)
+      return check_jaxpr(*args[:first], closed, enabled, error, *values)
+
+    return run(check, operands, params)
+
+  rules[primitive] = rule
+
+
+def check_through(primitive: Primitive, reference: Callable[..., Any]) -> None:
+  """Makes `checkify` look into `reference(*operands, **params)` instead."""
+
+  def run(check: Any, operands: Any, params: Any) -> Any:
+    return check(functools.partial(reference, **params), *operands)
+
+  _register_check(primitive, run)
+
+
+def check_results(primitive: Primitive, examine: Callable[..., Any]) -> None:
+  """Makes `checkify` look into `examine(*results, **params)` afterwards."""
+
+  def run(check: Any, operands: Any, params: Any) -> Any:
+    results = primitive.bind(*operands, **params)
+    return check(functools.partial(examine, **params), *results)[0], results
+
+  _register_check(primitive, run)
 
 
 def register_partial_eval_rules(
-  primitive: core.Primitive,
+  primitive: Primitive,
   split: Callable[..., Any],
   split_equation: Callable[..., Any],
 ) -> None:
@@ -323,12 +420,12 @@ def register_partial_eval_rules(
     ]
     return split(unknown, operands, later, **params)
 
-  def on_equation(_: Any, unknown: Any, staged: Any, eqn: core.JaxprEqn) -> Any:
+  def on_equation(_: Any, unknown: Any, staged: Any, eqn: JaxprEqn) -> Any:
     known, results = split_equation(unknown, eqn)
     needed = [
       x
       for x, at in zip(eqn.invars, staged)
-      if isinstance(x, core.Var) and not at
+      if isinstance(x, Var) and not at
     ]
     return known, eqn, list(results), [True] * len(results), needed
 

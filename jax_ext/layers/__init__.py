@@ -2,6 +2,12 @@
 
 import importlib
 import types
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+  from . import equinox as equinox
+  from . import linen as linen
+  from . import nnx as nnx
 
 
 def __getattr__(name: str) -> types.ModuleType:

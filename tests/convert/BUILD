@@ -11,7 +11,7 @@ py_library(
     deps = [
         "//jax_ext:rnn",
         "//tests:test_util",
-    ] + py_deps("equinox", "flax", "keras", "onnx", "onnxruntime", "safetensors"),
+    ] + py_deps("equinox", "flax", "keras", "onnx", "onnxruntime", "safetensors", "scipy"),
 )
 
 [jax_ext_test(

@@ -81,6 +81,22 @@ class NnxTest(import_case.ImportCase):
     with self.assertRaisesRegex(ValueError, message):
       rnn.from_flax(self.cell(kind, **settings))
 
+  def test_warns_of_what_params_cannot_hold(self):
+    cell, adapted = self.cell("GRUCell"), self.cell("GRUCell")
+    adapted.dense_i = nnx.LoRALinear(FEATURES, 3 * UNITS, lora_rank=1, rngs=nnx.Rngs(0))
+    layer = nnx.RNN(cell)
+    for module, message in (
+      (nnx.RNN(cell, time_major=True), "time_major=True"),
+      (nnx.Bidirectional(layer, layer, time_major=True), "time_major=True"),
+      (nnx.RNN(cell, reverse=True), "keep_order=False"),
+      (self.cell("LSTMCell", dtype=jnp.bfloat16), "dtype=bfloat16"),
+      (self.cell("GRUCell", promote_dtype=lambda x, dtype: x), "promote_dtype"),
+      (adapted, "dense_i is a LoRALinear"),
+      (nnx.state(adapted), r"\['lora'\] in dense_i"),
+    ):
+      with self.assertWarnsRegex(UserWarning, message):
+        rnn.from_flax(module)
+
   def test_refuses_other_modules(self):
     gru, lstm = nnx.RNN(self.cell("GRUCell")), nnx.RNN(self.cell("LSTMCell"))
     with self.assertRaisesRegex(ValueError, "merge_fn="):
@@ -120,6 +136,28 @@ class LinenTest(import_case.ImportCase):
     variables = self.variables(layer)
     params = rnn.from_flax(layer.bind(variables))
     self.assert_computes(params, jax.jit(layer.apply)(variables, self.x))
+
+  @parameterized.parameters(_KINDS)
+  def test_warns_of_a_carry_that_is_not_zero(self, kind):
+    layer = nn.RNN(getattr(nn, kind)(UNITS, carry_init=nn.ones_init()))
+    with self.assertWarnsRegex(UserWarning, "carry_init is not zero"):
+      rnn.from_flax(layer.bind(self.variables(layer)))
+
+  def test_in_a_compact_method(self):
+    class Model(nn.Module):
+      calls_first: bool
+
+      @nn.compact
+      def __call__(self, x):
+        cell = nn.GRUCell(UNITS, **_ZEROS)
+        if self.calls_first and self.is_initializing():
+          cell(jnp.zeros((len(x), UNITS)), x[:, 0])
+        return rnn.apply(rnn.from_flax(cell), x)[0]
+
+    with self.assertRaisesRegex(ValueError, "no weights yet. Call it once"):
+      self.variables(Model(False))
+    variables = self.variables(Model(True))
+    self.assert_computes(rnn.from_flax(variables), Model(True).apply(variables, self.x))
 
   def test_partitioned_params(self):
     variables = self.variables(nn.RNN(nn.GRUCell(UNITS)))

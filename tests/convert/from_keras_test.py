@@ -88,6 +88,19 @@ class FromKerasTest(import_case.ImportCase):
     params = rnn.from_keras(loaded.get_layer("core"))
     self.assert_computes(params, self.keras_run(model))
 
+  @parameterized.parameters(
+    (dict(stateful=True), "stateful=True"),
+    (dict(dropout=0.1), ": dropout is not"),
+    (dict(recurrent_dropout=0.1), "recurrent_dropout"),
+    (dict(bias_regularizer="l2"), "bias_regularizer"),
+    (dict(kernel_constraint="non_neg"), "kernel_constraint"),
+    (dict(dtype="mixed_bfloat16"), "dtype_policy='mixed_bfloat16'"),
+  )
+  def test_warns_by_name(self, settings, message):
+    layer = self.built(_layer("lstm", **settings))
+    with self.assertWarnsRegex(UserWarning, message):
+      rnn.from_keras(layer)
+
   def test_refuses_by_name(self):
     both = layers.Bidirectional
     for layer, message in [

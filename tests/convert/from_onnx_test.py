@@ -1,6 +1,7 @@
 """rnn.from_onnx, against ONNX Runtime."""
 
 import pathlib
+import warnings
 
 from absl.testing import parameterized
 import jax
@@ -92,7 +93,8 @@ class FromOnnxTest(import_case.ImportCase):
     model = _model(
       [_node(op, inputs, direction=direction, **attributes)], stored
     )
-    params = self.assert_matches_runtime(model, lengths=stored["L"])
+    with self.assertWarnsRegex(UserWarning, "sequence_lens of its own"):
+      params = self.assert_matches_runtime(model, lengths=stored["L"])
     self.assertEqual(params.cell, cell)
     self.assertEqual("bias_ih_l0" in params.weights, bias)
 
@@ -165,6 +167,75 @@ class FromOnnxTest(import_case.ImportCase):
     with self.assertWarnsRegex(UserWarning, "initial_h is not zero"):
       rnn.from_onnx(build(self.random(UNITS)))
 
+  @parameterized.parameters("initial_h", "initial_c")
+  def test_warns_of_any_state_that_the_model_makes(self, role):
+    make = helper.make_node
+    fill = numpy_helper.from_array(np.float32([0.5]))
+    inputs = "X,W,R,B,," + "," * (role == "initial_c") + "state"
+    stored = self.weights() | {"learned": np.full((1, 1, UNITS), 0.5, "f")}
+    before = [
+      make("Shape", ["X"], ["sizes"]),
+      make("ConstantOfShape", ["sizes"], ["zeros"]),
+    ]
+    for warns, op, operands, attributes in (
+      (False, "Identity", ["zeros"], {}),
+      (False, "Mul", ["zeros", "learned"], {}),
+      (False, "Concat", ["zeros", "zeros"], {"axis": 0}),
+      (False, "Gather", ["given", "sizes"], {}),
+      (True, "Add", ["zeros", "learned"], {}),
+      (True, "Add", ["given", "learned"], {}),
+      (True, "ConstantOfShape", ["sizes"], {"value": fill}),
+      (True, "Tanh", ["X"], {}),
+    ):
+      nodes = [*before, make(op, operands, ["state"], **attributes), _node(inputs=inputs)]
+      model = _model(nodes, stored, inputs=("X", "given"))
+      with self.subTest(op), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        rnn.from_onnx(model)
+        self.assertEqual([role in str(x.message) for x in seen], [True] * warns)
+
+  def test_lengths_that_the_caller_gives_or_that_are_full_need_no_warning(self):
+    for op, source in ("Identity", "given"), ("Shape", "X"):
+      nodes = [helper.make_node(op, [source], ["L"]), _node(inputs="X,W,R,B,L")]
+      model = _model(nodes, self.weights(), inputs=("X", "given"))
+      self.assertLen(rnn.from_onnx(model), 1)
+
+  @parameterized.parameters(
+    (dict(layout=1), "layout=1 means batch first"),
+    (dict(new_option=1), "unknown attribute new_option"),
+  )
+  def test_warns_by_name(self, settings, message):
+    with self.assertWarnsRegex(UserWarning, f"'core': .*{message}"):
+      self.assertLen(rnn.from_onnx(_model([_node(**settings)], self.weights())), 1)
+
+  @parameterized.parameters(False, True)
+  def test_dynamically_quantized(self, per_column):
+    shape = (1, 4) if per_column else (1,)
+    stored = {
+      "W": np.uint8([[[138, 148, 158, 168], [118, 108, 128, 133]]]),
+      "R": np.uint8([[[110, 90, 120, 80]]]),
+      "B": np.float32([[0.1, 0.2, 0.3, 0.4, 0, 0, 0, 0]]),
+      "ws": np.full(shape, 0.02, "f"),
+      "wz": np.full(shape, 128, np.uint8),
+      "rs": np.full(shape, 0.05, "f"),
+      "rz": np.full(shape, 100, np.uint8),
+    }
+    node = _node("DynamicQuantizeLSTM", "X,W,R,B,,,,,ws,wz,rs,rz", hidden_size=1, domain="com.microsoft")
+    (params,) = rnn.from_onnx(_model([node], stored))
+    self.x = np.float32([[[1, 0], [1, 1]]])
+    self.assert_computes(params, np.float32([[[0.287544], [0.340446]]]))
+
+  def test_what_pytorch_writes_for_a_projection_is_refused(self):
+    states = {"h0": np.zeros((1, 1, UNITS), "f"), "c0": np.zeros((1, 1, 9), "f")}
+    model = _model([_node(inputs="X,W,R,B,,h0,c0")], self.weights() | states)
+    with self.assertRaisesRegex(ValueError, "initial_c .* not fit hidden_size=5"):
+      rnn.from_onnx(model)
+    stored = self.weights()
+    stored["other"] = stored.pop("R")
+    join = helper.make_node("Concat", ["W", "other"], ["R"], "join", axis=0)
+    with self.assertRaisesRegex(ValueError, "'core': R .* Concat node 'join'"):
+      rnn.from_onnx(_model([join, _node()], stored))
+
   @parameterized.parameters(
     (dict(clip=3.0), "LSTM node 'core': clip=3.0"),
     (dict(input_forget=1), "input_forget=1"),
@@ -181,10 +252,14 @@ class FromOnnxTest(import_case.ImportCase):
       r"activations=\['Tanh', 'Relu'\]",
     ),
     (
-      dict(op="DynamicQuantizeLSTM", domain="com.microsoft"),
-      "DynamicQuantizeLSTM node 'core', from com.microsoft, is not supported",
+      dict(op="AttnLSTM", domain="com.microsoft"),
+      "AttnLSTM node 'core', from com.microsoft, is not supported",
     ),
-    (dict(op="Gemm"), r"no LSTM, GRU or RNN node, only \['Gemm'\]"),
+    (
+      dict(op="DynamicQuantizeLSTM", domain="com.microsoft"),
+      "W_scale is missing",
+    ),
+    (dict(op="Gemm"), r"no LSTM, GRU or RNN node, only \['Gemm'\].*unrolled"),
   )
   def test_refuses_by_name(self, settings, message):
     with self.assertRaisesRegex(ValueError, message):
@@ -195,6 +270,8 @@ class FromOnnxTest(import_case.ImportCase):
     cut = self.create_tempfile("cut.onnx", whole[:500], mode="wb")
     with self.assertRaisesRegex(ValueError, "cut.onnx' is not a whole ONNX"):
       rnn.from_onnx(cut.full_path)
+    with self.assertRaisesRegex(ValueError, "empty.onnx' is empty"):
+      rnn.from_onnx(self.create_tempfile("empty.onnx").full_path)
     with self.assertRaises(FileNotFoundError):
       rnn.from_onnx(cut.full_path + ".absent")
     with self.assertRaisesRegex(TypeError, "model_or_path is a dict"):

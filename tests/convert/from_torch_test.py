@@ -101,6 +101,7 @@ class StateDictTest(import_case.ImportCase):
     for layer, cell, prefix, message in [
       (arrays, "lstm", "", "no 'weight_ih_l0'"),
       (arrays, "lstm", "c.", "no 'c.weight_ih_l0'"),
+      (arrays, "lstm", "c", "no 'c.weight_ih_l0'"),
       (without("weight_ih_l0"), "lstm", "a", "weight_ih_l0 is missing"),
       (without("bias_hh_l1"), "lstm", "a", "bias_hh_l1 is missing"),
       (arrays, "gru", "a", r"weight_ih_l0 has shape \(20, 3\).* \(15, 3\)"),
@@ -112,6 +113,23 @@ class StateDictTest(import_case.ImportCase):
       rnn.from_torch("model.pt", "lstm")
     with self.assertRaisesRegex(TypeError, "weight_ih_l0 has dtype int8"):
       rnn.from_torch(jax.tree.map(np.int8, arrays), "lstm")
+
+  @parameterized.parameters("_all_weight_values.0.param", "_packed_weight_ih")
+  def test_says_that_weights_are_quantized(self, name):
+    for prefix in "rnn.", "rnn", "":
+      with self.assertRaisesRegex(ValueError, "under 'rnn.' are quantized"):
+        rnn.from_torch({f"rnn.{name}": object()}, "lstm", prefix=prefix)
+
+  def test_warns_of_a_layer_s_further_weights(self):
+    arrays = _prefixed("rnn.", self.arrays() | {"weight_ch": self.random(5)})
+    with self.assertWarnsRegex(UserWarning, "rnn.weight_ch.* not imported"):
+      rnn.from_torch(arrays, "lstm", prefix="rnn")
+
+  def test_bfloat16_is_exported_in_a_type_that_pytorch_reads(self):
+    params = rnn.init(jax.random.key(0), "gru", 2, 3, dtype="bfloat16")
+    arrays = rnn.to_torch(params)
+    self.assertEqual({a.dtype.name for a in arrays.values()}, {"float32"})
+    self.assert_close(arrays, params.weights)
 
   @parameterized.parameters("{}_orig", "{}_v", "parametrizations.{}.original")
   def test_reparametrized_weights_are_not_dropped(self, pattern):

@@ -67,6 +67,12 @@ class Contract(metaclass=parameterized.TestGeneratorMetaclass):
     self.assertEqual(jax.eval_shape(lambda: layer.params), expected)
     self.assert_close(self.from_params(kind, layer.params).params, layer.params)
 
+  def test_takes_the_options_for_drawing_weights(self):
+    w = self.make("LSTM", orthogonal=True, forget_bias=2).params.weights
+    gate = w["weight_hh_l0"][:UNITS]
+    self.assert_close(gate @ gate.T, np.eye(UNITS), atol=1e-5)
+    self.assert_close(w["bias_ih_l0"][UNITS : 2 * UNITS], np.full(UNITS, 2))
+
   def test_takes_the_arguments_of_apply(self):
     layer = self.make("LSTM", num_layers=2)
     state = tuple(self.rng.normal(size=(2, 2, 5, UNITS)).astype(np.float32))

@@ -44,6 +44,7 @@ jax_ext_test(
     "cpu_test": [],
     "distributed_test": ["//tools/examples:data_parallel"],
     "launches_test": ["//tools/benchmarks:launches"],
+    "params_test": ["//tests/install:fresh_python"] + py_deps("flax", "optax"),
     "sharding_test": [],
     "transform_test": [],
 }.items()]

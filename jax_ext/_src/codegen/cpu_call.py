@@ -9,6 +9,7 @@ import zlib
 import jax
 
 from .. import native
+from ..lax_utils import ffi
 from .machine import Image
 
 TARGET = "jax_ext_generated"
@@ -68,6 +69,7 @@ def call(
   shared_bytes: int,
   scratch_bytes: int,
   aliases: Mapping[int, int] | None = None,
+  name: str | None = None,
 ) -> list[jax.Array]:
   """Runs the stages in order, with denormals flushed.
 
@@ -80,6 +82,7 @@ def call(
     scratch_bytes: The size of a block that a task has to itself. Both blocks
       are aligned to 64 bytes, and start with any contents, as results do.
     aliases: For an operand, the result that is the same memory.
+    name: What a profile shows.
 
   Returns:
     The results.
@@ -93,7 +96,4 @@ def call(
     shared_bytes=shared_bytes,
     scratch_bytes=scratch_bytes,
   )
-  run = jax.ffi.ffi_call(
-    TARGET, list(result_types), input_output_aliases=dict(aliases or {})
-  )
-  return list(run(*operands, kernel=kernel))
+  return ffi.call(TARGET, list(result_types), operands, {"kernel": kernel}, aliases=aliases, name=name)

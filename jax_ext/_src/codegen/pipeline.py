@@ -97,6 +97,8 @@ def run(
   passes: Callable[[Program, Target], entries_lib.Kernel],
   program: Program,
   operands: Sequence[Any],
+  *,
+  name: str,
 ) -> list[jax.Array]:
   """Returns the program's results, on one CPU."""
   target = machine.current_target()
@@ -110,4 +112,5 @@ def run(
     shared_bytes=kernel.shared_bytes,
     scratch_bytes=kernel.scratch_bytes,
     aliases=kernel.aliases,
+    name=name,
   )

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 import functools
-from typing import Any, NoReturn
+from typing import Any, NoReturn, overload, ParamSpec, TypeVar
 
 import jax
 from jax.extend import core
+from jax.memory import Space
 import numpy as np
 
 from .. import compat
-from ..compat import MemorySpace as Space
 from ..diagnostics import FusionError
 from ..lax_utils import kernels
 from ..lax_utils.stages import pick
@@ -17,6 +17,9 @@ from ..lax_utils.stages import place
 from . import primitive
 from . import statics
 from . import transforms
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
@@ -103,6 +106,28 @@ def make_region(
     return (compiled if cached else call)(tree, static, *pick(leaves, traced))
 
   return wrapper
+
+
+@overload
+def fused(
+  function: Callable[_P, _R],
+  /,
+  *,
+  out_spaces: Any = None,
+  strict: bool = True,
+  implementation: str | None = None,
+) -> Callable[_P, _R]: ...
+
+
+@overload
+def fused(
+  function: None = None,
+  /,
+  *,
+  out_spaces: Any = None,
+  strict: bool = True,
+  implementation: str | None = None,
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
 
 
 def fused(

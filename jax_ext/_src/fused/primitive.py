@@ -17,6 +17,7 @@ from ..codegen import machine
 from ..codegen import pipeline
 from ..codegen.gpu import call as gpu_call
 from ..codegen.gpu import pipeline as gpu_pipeline
+from ..lax_utils import ffi
 from ..lax_utils import kernels
 from . import launch
 from . import plan as plan_lib
@@ -142,9 +143,9 @@ def _lower(
   )
   if choice.kernel:
     donations = compat.donations(args)
-    function = functools.partial(
-      launch.run, ctx, choice.kernel.forward, jaxpr, donations
-    )
+    name = ffi.kernel_name(*dict.fromkeys([options.op, options.name]))
+    runner = functools.partial(choice.kernel.forward, name=name)
+    function = functools.partial(launch.run, ctx, runner, jaxpr, donations)
   elif (
     (options.op, options.implementation) == ("fused", None)
     and target.platforms != ("cpu",)  # There, loading the library has warned.

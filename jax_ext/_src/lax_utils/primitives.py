@@ -19,6 +19,8 @@ from . import partitioning
 from . import standard
 from .levels import FlatFunction
 from .levels import Level
+from .stages import Forward
+from .stages import is_inexact
 from .stages import Stage
 
 Levels = tuple[Level, ...]
@@ -148,6 +150,18 @@ def _lower(
   return mlir.lower_fun(checked, multiple_results=True)(ctx, *args)
 
 
+def _reference(*args: Any, stage: Stage, levels: Levels) -> Sequence[jax.Array]:
+  return levels_lib.vectorised(levels, stage.reference)(*args)
+
+
+def _touch(*results: jax.Array, stage: Stage, levels: Levels) -> list[Any]:
+  """Passes the results through an operation whose NaNs `checkify` reports."""
+  del levels
+  if isinstance(stage, Forward):
+    results = results[: len(stage.call.results)]
+  return [x * 1 for x in results if is_inexact(x)]
+
+
 def define(op: Any, kind: type[Stage]) -> Primitive:
   """Creates the primitive for one kind of stage of `op`."""
   primitive = standard.standard_primitive(
@@ -164,5 +178,9 @@ def define(op: Any, kind: type[Stage]) -> Primitive:
   mlir.register_lowering(primitive, _lower)
   if op.kernels:
     compat.require_devices_during_lowering(primitive)
+    # A reference may make a NaN on purpose, and then select something else.
+    compat.check_results(primitive, _touch)
+  else:
+    compat.check_through(primitive, _reference)
   _PRIMITIVES[op, kind] = primitive
   return primitive

@@ -15,7 +15,7 @@ from .. import compat
 
 # Takes the operands' abstract values and the primitive's parameters.
 Rule = Callable[..., Any]
-Space = compat.MemorySpace
+Space = jax.memory.Space
 
 
 def operand_types(avals: Sequence[Any]) -> str:

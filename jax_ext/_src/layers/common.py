@@ -29,6 +29,8 @@ class Sizes(TypedDict, total=False):
   reverse: bool
   proj_size: int | None
   bias: bool
+  orthogonal: bool
+  forget_bias: float | None
 
 
 class Options(TypedDict, total=False):

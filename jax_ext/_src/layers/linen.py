@@ -41,6 +41,8 @@ class _Layer(nn.Module):
   deterministic: bool | None = None
   dtype: Any = None
   param_dtype: Any = None
+  orthogonal: bool = False
+  forget_bias: float | None = None
 
   def __post_init__(self) -> None:
     if isinstance(self.parent, int):  # Linen's next positional argument.
@@ -79,6 +81,8 @@ class _Layer(nn.Module):
       reverse=self.reverse,
       proj_size=self.proj_size,
       bias=self.bias,
+      orthogonal=self.orthogonal,
+      forget_bias=self.forget_bias,
       dtype=common.weight_dtype(self.param_dtype, self.dtype),
     ).weights
 

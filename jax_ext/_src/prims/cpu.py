@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import native
+from ..lax_utils import ffi
 from ..lax_utils.kernels import Kernel
 from .window import Window
 
@@ -42,9 +43,8 @@ def _generate(
     return jnp.zeros(part.shape, dtype)
   # Reading only the first of each iota lets XLA drop the rest.
   origin = jnp.array([p[0] for p in positions], np.uint32)
-  return jax.ffi.ffi_call(target, part)(
-    seeds, origin, *operands, shape=np.array(shape, np.int64), **attributes
-  )
+  attributes["shape"] = np.array(shape, np.int64)
+  return ffi.call(target, part, [seeds, origin, *operands], attributes)
 
 
 def _random(seeds: jax.Array, *positions: Any, mode: str, **params: Any) -> Any:
@@ -78,9 +78,7 @@ def _softmax_save(x: jax.Array, *, axis: int) -> tuple[Any, Any]:
     (*x.shape[:axis], 1, *x.shape[axis + 1 :]),
     jnp.promote_types(x.dtype, np.float32),
   )
-  wide = jax.ffi.ffi_call("jax_ext_online_softmax", [statistic] * 2)(
-    x, axis=np.int64(axis)
-  )
+  wide = ffi.call("jax_ext_online_softmax", [statistic] * 2, [x], {"axis": np.int64(axis)})
   return tuple(s.astype(x.dtype) for s in wide), tuple(wide)
 
 
@@ -89,9 +87,9 @@ def _softmax_backward(
 ) -> tuple[jax.Array]:
   (x,), (maximum, total) = operands, statistics
   d_maximum, d_total = (c.astype(total.dtype) for c in cotangents)
-  dx = jax.ffi.ffi_call(
-    "jax_ext_online_softmax_backward", jax.ShapeDtypeStruct(x.shape, x.dtype)
-  )(x, maximum, d_maximum - total * d_total, d_total, axis=np.int64(axis))
+  dx = ffi.call(
+    "jax_ext_online_softmax_backward", jax.ShapeDtypeStruct(x.shape, x.dtype),
+    [x, maximum, d_maximum - total * d_total, d_total], {"axis": np.int64(axis)})
   return (dx,)
 
 
@@ -104,13 +102,9 @@ SOFTMAX = _kernel(
 
 
 def _pool_call(target: str, results: Any, window: Window, *arrays: Any) -> Any:
-  return jax.ffi.ffi_call(target, results)(
-    *arrays,
-    window=np.array(
-      list(map(dataclasses.astuple, window.axes)), np.int64
-    ).ravel(),
-    channels_last=window.channels_last,
-  )
+  axes = np.array(list(map(dataclasses.astuple, window.axes)), np.int64)
+  attributes = {"window": axes.ravel(), "channels_last": window.channels_last}
+  return ffi.call(target, results, arrays, attributes)
 
 
 def _pool(x: jax.Array, *, window: Window, with_offsets: bool) -> Any:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import after_import
 from . import spec
 
 # The groups are the kind of weight, its layer and its direction.
@@ -26,7 +27,7 @@ WEIGHT_NAME = re.compile(
   data_fields=["weights"],
   meta_fields=["cell", "reverse"],
 )
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Params:
   """A recurrent network's weights, as a pytree for Optax and Orbax.
 
@@ -40,7 +41,44 @@ class Params:
   cell: str
   reverse: bool = False
 
+  def __repr__(self) -> str:
+    try:
+      sizes = check_params("", self).describe(self.reverse)
+    except (AttributeError, TypeError, ValueError):
+      # Its leaves may be anything, such as shardings, or stacked weights.
+      leaves = jax.tree.map(_brief, self.weights)
+      return f"Params({leaves}, cell={self.cell!r}, reverse={self.reverse})"
+    dtypes = sorted({str(w.dtype) for w in self.weights.values()})
+    return f"Params({sizes}, dtype={' and '.join(dtypes)})"
 
+  def __contains__(self, name: Any) -> bool:
+    """Whether it has that weight. Flax's `TrainState` asks."""
+    return name in self.weights
+
+
+def _brief(leaf: Any) -> Any:
+  is_array = hasattr(leaf, "dtype") and hasattr(leaf, "shape")
+  return f"{leaf.dtype}{list(leaf.shape)}" if is_array else leaf
+
+
+def _register_with_flax(serialization: Any) -> None:
+  def save(params: Params) -> dict[str, Any]:
+    return {"weights": serialization.to_state_dict(dict(params.weights))}
+
+  def restore(params: Params, state: Mapping[str, Any]) -> Params:
+    stored = state.get("weights", {})
+    # Flax would ignore the extra ones, and so drop whole layers.
+    if differing := sorted(stored.keys() ^ params.weights.keys()):
+      raise ValueError(f"The stored weights and {params!r} differ in {differing}.")
+    weights = serialization.from_state_dict(dict(params.weights), stored)
+    return dataclasses.replace(params, weights=weights)
+
+  serialization.register_serialization_state(Params, save, restore, override=True)
+
+
+after_import.when_imported("flax.serialization", _register_with_flax)
+# Pickles name this. Older ones name this file, so the class must stay here.
+Params.__module__ = "jax_ext.rnn"
 # So that an exported function that takes Params can be written to a file.
 jax.export.register_pytree_node_serialization(
   Params,
@@ -209,6 +247,16 @@ def in_one_dtype(weights: Mapping[str, Any]) -> dict[str, jax.Array]:
   return {name: w.astype(common) for name, w in arrays.items()}
 
 
+def _check_forget_bias(value: Any, cell: str, bias: bool) -> None:
+  if not isinstance(value, numbers.Real) or not math.isfinite(value):
+    raise TypeError(f"rnn.init: forget_bias={value!r} must be a finite number.")
+  if cell != "lstm" or not bias:
+    raise ValueError(
+      f"rnn.init: forget_bias={value} needs cell='lstm' and bias=True, not "
+      f"cell={cell!r} and bias={bias}."
+    )
+
+
 def init(
   key: jax.Array,
   cell: str,
@@ -221,6 +269,8 @@ def init(
   proj_size: int | None = None,
   bias: bool = True,
   dtype: Any = jnp.float32,
+  orthogonal: bool = False,
+  forget_bias: float | None = None,
 ) -> Params:
   """Returns weights drawn uniformly from ±1/sqrt(hidden_size), as in PyTorch.
 
@@ -237,6 +287,8 @@ def init(
     proj_size: For an LSTM, the size that `h` is projected to.
     bias: Whether there are biases.
     dtype: float32, float64, bfloat16 or float16.
+    orthogonal: Whether each gate's recurrent matrix is a random orthogonal one.
+    forget_bias: For an LSTM, what the forget gate's two biases add up to.
   """
   check_cell("rnn.init", cell)
   _check_directions("rnn.init", bidirectional, reverse)
@@ -244,6 +296,8 @@ def init(
     raise ValueError(
       f"rnn.init: proj_size={proj_size} needs cell='lstm', not {cell!r}."
     )
+  if forget_bias is not None:
+    _check_forget_bias(forget_bias, cell, bias)
   dtype = jax.dtypes.canonicalize_dtype(dtype)
   check_float("rnn.init", "dtype", dtype)
   size = functools.partial(check_size, "rnn.init")
@@ -257,14 +311,20 @@ def init(
     bias=bool(bias),
   ).shapes()
   bound = 1 / math.sqrt(hidden_size)
+  wide = spec.compute_dtype(dtype)
+
+  def draw(key: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Array:
+    if orthogonal and name.startswith("weight_hh"):
+      gates = (spec.GATES[cell],)
+      return jax.random.orthogonal(key, hidden_size, gates, wide, shape[1]).reshape(shape)
+    weight = jax.random.uniform(key, shape, wide, -bound, bound)
+    if forget_bias is not None and name.startswith("bias"):
+      value = forget_bias if name.startswith("bias_ih") else 0
+      return weight.at[hidden_size : 2 * hidden_size].set(value)
+    return weight
+
   weights = {
-    name: jax.random.uniform(
-      jax.random.fold_in(key, i),
-      shape,
-      spec.compute_dtype(dtype),
-      -bound,
-      bound,
-    ).astype(dtype)
+    name: draw(jax.random.fold_in(key, i), name, shape).astype(dtype)
     for i, (name, shape) in enumerate(shapes.items())
   }
   return Params(weights, cell, bool(reverse))

@@ -20,6 +20,7 @@ from ..codegen.loop import loop_of
 from ..codegen.loop import Options
 from ..codegen.loop import params_of
 from ..codegen.loop import scan_p
+from ..lax_utils import ffi
 from ..lax_utils import kernels
 from ..lax_utils import partitioning
 from . import declines
@@ -68,14 +69,16 @@ def _run_eagerly(*operands: Any, **params: Any) -> list[Any]:
 
 def _run(
   platform: str,
-  runner: devices.Runner,
+  runner: Callable[..., list[jax.Array]],
   ctx: mlir.LoweringRuleContext,
   loop: Loop,
+  name: str,
   *operands: jax.Array,
 ) -> list[jax.Array]:
   flat, consts = programs.flatten(loop)
   args = (*map(jax.numpy.asarray, consts), *operands)
   program = programs.program(flat, platform)
+  runner = functools.partial(runner, name=ffi.kernel_name("scan", name))
   return devices.run(ctx, runner, program, ctx.avals_out, *args)
 
 
@@ -147,7 +150,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
     options.unroll,
   )
   if kernel and loop.length:
-    function = functools.partial(kernel.forward, ctx, loop)
+    function = functools.partial(kernel.forward, ctx, loop, options.name)
     function = partitioning.without_explicit_axes(function, ctx.avals_out)
   elif target.platforms not in (("cpu",), ("cuda",)) and not target.for_export:
     platforms = " and ".join(target.platforms)

@@ -49,9 +49,11 @@ def run(
   passes: Callable[[Program], Sequence[Launch]],
   program: Program,
   operands: Sequence[Any],
+  *,
+  name: str,
 ) -> list[jax.Array]:
   """Returns the program's results, on one GPU."""
-  launches = passes(program)
+  launches = [launch._replace(name=name) for launch in passes(program)]
   for launch in launches:
     after("emit", launch.text)
   return call.run(launches, program, operands)

@@ -45,6 +45,7 @@ class Launch(NamedTuple):
       each operand and then to each result.
     threads: The number in a block.
     aliases: For an operand, the result that is the same memory.
+    name: How its name begins in a profile.
   """
 
   text: str
@@ -53,6 +54,7 @@ class Launch(NamedTuple):
   operands: Sequence[Array]
   results: Sequence[Array]
   aliases: Mapping[int, int]
+  name: str = "jax_ext"
 
 
 class Kernel:

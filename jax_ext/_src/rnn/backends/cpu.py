@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import native
+from ...lax_utils import ffi
 from ...lax_utils.kernels import Kernel
 from .. import layout
 from ..spec import compute_dtype
@@ -26,7 +27,6 @@ def _call(
   **attributes: Any,
 ) -> Any:
   """Calls a handler. Absent arrays are left out, and attributes say which."""
-  types, tree = jax.tree.flatten(results)
   first = inputs.weights[0]
   options = dict(
     cell=np.int32(list(GATES).index(spec.cell)),
@@ -44,10 +44,8 @@ def _call(
     packed=layout.is_packed(inputs),
     keep_scale=np.float64(spec.keep_scale),
   )
-  flat = jax.ffi.ffi_call(target, types, vmap_method="expand_dims")(
-    *jax.tree.leaves((inputs, operands)), options=options, **attributes
-  )
-  return jax.tree.unflatten(tree, flat)
+  arrays = jax.tree.leaves((inputs, operands))
+  return ffi.call(target, results, arrays, attributes | {"options": options})
 
 
 def _run(inputs: Inputs, spec: Spec, has_y: bool, records: Any) -> Any:

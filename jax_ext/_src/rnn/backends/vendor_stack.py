@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...lax_utils import ffi
 from ..spec import GATES
 from ..spec import types_of
 from ..spec import Weights
@@ -82,8 +83,8 @@ class Stack:
       for size in (self.plan.reserve_bytes, self.plan.workspace_bytes)
     ]
     target = f"jax_ext_{self.vendor.name}_{name}"
-    call = jax.ffi.ffi_call(target, [*results, *spaces], **options)
-    return call(*operands, **self.problem.attributes())[:-1]
+    attributes = self.problem.attributes()
+    return ffi.call(target, [*results, *spaces], operands, attributes, **options)[:-1]
 
   def _padded(self, y: jax.Array, operands: Operands) -> jax.Array:
     return zero_padding(y, operands.lengths) if self.problem.has_lengths else y
@@ -117,6 +118,6 @@ class Stack:
     # read again, as it is by a second call of the same VJP.
     aliases = {len(args) - 1: len(results)}
     *gradients, dweights, _ = self._call(
-      "backward", results, *args, input_output_aliases=aliases
+      "backward", results, *args, aliases=aliases
     )
     return None, *gradients, dweights if want_weights else None

@@ -1,7 +1,8 @@
 """What the importers share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,23 @@ def to_numpy(value: Any) -> np.ndarray:
       return np.asarray(value.float()).astype(jnp.bfloat16)
   array = np.asarray(value)
   return array.astype(array.dtype.newbyteorder("="))
+
+
+def entries(
+  tree: Mapping[Any, Any], separator: str, path: str = ""
+) -> Iterator[tuple[str, Any]]:
+  """Flattens nested dicts, such as `{"epoch": 3, "model": state_dict}`."""
+  for key, value in tree.items():
+    if isinstance(value, Mapping):
+      yield from entries(value, separator, f"{path}{key}{separator}")
+    else:
+      yield f"{path}{key}", value
+
+
+def warn_of(caller: str, dropped: Iterable[str]) -> None:
+  """Warns of each thing that `Params` cannot hold, at the importer's caller."""
+  for message in dict.fromkeys(dropped):
+    warnings.warn(f"{caller}: {message}", stacklevel=3)
 
 
 def reorder_gates(array: np.ndarray, order: Sequence[int]) -> np.ndarray:

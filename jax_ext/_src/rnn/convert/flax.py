@@ -122,7 +122,12 @@ def _module_tree(cell: Any) -> _Tree:
       f"{_CALLER}: this Linen {type(cell).__name__} holds no weights. Pass "
       "module.bind(variables), or the params."
     )
-  return cell.variables.get("params", {})
+  if not (params := cell.variables.get("params")):
+    raise ValueError(
+      f"{_CALLER}: this Linen {type(cell).__name__} has no weights yet. Call it "
+      "once first, as under `if self.is_initializing()`."
+    )
+  return params
 
 
 def _from_module(module: Any) -> _Cell:
@@ -160,6 +165,42 @@ def _from_bidirectional(module: Any) -> list[_Cell]:
   return [_from_module(module.forward_rnn), _from_module(module.backward_rnn)]
 
 
+def _dropped_by_cell(cell: Any) -> Iterator[str]:
+  if start := getattr(cell, "carry_init", None):
+    with jax.ensure_compile_time_eval():
+      shape = (2, getattr(cell, "features", 0) or cell.hidden_features)
+      carry = np.asarray(start(jax.random.key(0), shape, jnp.float32))
+    if carry.any():
+      yield "carry_init is not zero, and Params hold no state. Pass the carry to rnn.apply."
+  if cell.dtype is not None and np.dtype(cell.dtype) != np.dtype(cell.param_dtype):
+    yield f"dtype={np.dtype(cell.dtype)} is not imported. Cast x to it."
+  promote = getattr(cell, "promote_dtype", None)
+  if promote and not getattr(promote, "__module__", "").startswith("flax."):
+    yield "promote_dtype is not imported: the weights are used as they are."
+  for name, dense in vars(cell).items():
+    if name in _DENSE_NAMES and _kind(dense) not in ("Linear", "Dense"):
+      yield f"{name} is a {type(dense).__name__}, of which only the kernel and the bias are imported."
+
+
+def _dropped(source: Any) -> Iterator[str]:
+  """Finds what would make Flax's results differ from those of `rnn.apply`."""
+  if isinstance(source, Mapping):
+    for path, tree in _cell_trees(source):
+      for name in _DENSE_NAMES & tree.keys():
+        if extra := sorted(tree[name].keys() - {"kernel", "bias"}):
+          yield f"{extra} in {path}{name} are not imported."
+    return
+  if getattr(source, "time_major", False):
+    yield "time_major=True is not imported. Pass it to rnn.apply."
+  if _kind(source) == "RNN" and source.reverse and not source.keep_order:
+    yield "keep_order=False is not imported: y is in the order of x."
+  parts = [source]
+  if _kind(source) == "Bidirectional":  # It overrides their own settings.
+    parts = [source.forward_rnn, source.backward_rnn]
+  for part in parts:
+    yield from _dropped_by_cell(part.cell if _kind(part) == "RNN" else part)
+
+
 def from_flax(cell: Any) -> Params:
   """Returns the weights of a Flax LSTM, GRU or simple cell.
 
@@ -180,6 +221,7 @@ def from_flax(cell: Any) -> Params:
   else:
     parts = [_from_module(cell)]
   names, directions = zip(*parts)
+  common.warn_of(_CALLER, _dropped(cell))
   return common.assemble(
     _CALLER,
     common.same_cell(_CALLER, names),

@@ -1,11 +1,17 @@
 """From Keras's recurrent layers, without importing Keras."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..params import Params
 from . import common
 
 _CALLER = "rnn.from_keras"
+_FOR_TRAINING = (
+  *("dropout", "recurrent_dropout", "activity_regularizer"),
+  *("kernel_regularizer", "recurrent_regularizer", "bias_regularizer"),
+  *("kernel_constraint", "recurrent_constraint", "bias_constraint"),
+)
 
 
 def _kind(layer: Any) -> str | None:
@@ -69,6 +75,22 @@ def _both_directions(layer: Any) -> list[Any]:
   return cells
 
 
+def _dropped(layer: Any, cells: Sequence[Any]) -> Iterator[str]:
+  if getattr(layer, "stateful", False):
+    yield "stateful=True is not imported. Pass each call's state to the next."
+  if getattr(getattr(layer, "forward_layer", layer), "time_major", False):
+    yield "time_major=True is not imported. Pass it to rnn.apply."
+  for name in _FOR_TRAINING:
+    if any(getattr(part, name, None) for part in (layer, *cells)):
+      yield f"{name} is not imported. It only matters in training."
+  for cell in cells:
+    if cell.compute_dtype != cell.variable_dtype:
+      yield (
+        f"dtype_policy={cell.dtype_policy.name!r} is not imported. Cast x to "
+        f"{cell.compute_dtype} for mixed precision."
+      )
+
+
 def from_keras(layer: Any) -> Params:
   """Returns the weights of a Keras `LSTM`, `GRU` or `SimpleRNN`.
 
@@ -83,10 +105,12 @@ def from_keras(layer: Any) -> Params:
     layers = [_both_directions(layer)]
   else:
     layers = [[cell] for cell in _cells(layer)]
-  names = [_cell_name(cell) for cells in layers for cell in cells]
-  return common.assemble(
+  every = [cell for cells in layers for cell in cells]
+  params = common.assemble(
     _CALLER,
-    common.same_cell(_CALLER, names),
+    common.same_cell(_CALLER, list(map(_cell_name, every))),
     [[_direction(cell) for cell in cells] for cells in layers],
     reverse=bool(getattr(layer, "go_backwards", False)),
   )
+  common.warn_of(_CALLER, _dropped(layer, every))
+  return params

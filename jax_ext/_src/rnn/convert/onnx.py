@@ -1,8 +1,7 @@
 """From the LSTM, GRU and RNN nodes of an ONNX model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
-import warnings
 
 import numpy as np
 
@@ -19,7 +18,19 @@ _ACTIVATIONS = {
   "RNN": [["tanh"], ["relu"]],
 }
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_OPS = {
+  **{(domain, op): op for domain in ("", "ai.onnx") for op in _GATE_ORDER},
+  ("com.microsoft", "DynamicQuantizeLSTM"): "LSTM",
+}
+_STATES = ("initial_h", "initial_c")
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", *_STATES, "P")
+_QUANTIZATION = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")
+_ATTRIBUTES = {
+  *("activations", "clip", "direction", "hidden_size", "input_forget"),
+  *("layout", "linear_before_reset"),
+  # No activation that we accept reads the first two. The last only omits Y.
+  *("activation_alpha", "activation_beta", "output_sequence"),
+}
 
 
 def _cell(where: str, op: str, attributes: Mapping[str, Any], n: int) -> str:
@@ -63,20 +74,30 @@ def _check_shapes(
       )
 
 
-def _convert(where: str, node: Any, scope: Any) -> Params:
+def _dequantized(where: str, arrays: dict[str, np.ndarray], name: str) -> np.ndarray:
+  """Takes W or R out of `arrays`, with its scale and zero point."""
+  roles = name, f"{name}_scale", f"{name}_zero_point"
+  if missing := [role for role in roles if role not in arrays]:
+    raise ValueError(f"{where}: {missing[0]} is missing.")
+  matrix, scale, zero = map(arrays.pop, roles)
+  # One for each direction, or for each direction and column.
+  allowed = matrix.shape[:1], matrix.shape[::2]
+  if matrix.ndim != 3 or scale.shape not in allowed or zero.shape not in allowed:
+    raise ValueError(
+      f"{where}: {name} has shape {matrix.shape}, which does not fit its scale's "
+      f"{scale.shape} and its zero point's {zero.shape}."
+    )
+  scale, zero = (x.reshape(len(matrix), 1, -1) for x in (scale, zero))
+  return ((matrix.astype(scale.dtype) - zero) * scale).swapaxes(1, 2)
+
+
+def _weights(where: str, inputs: Mapping[str, str], scope: Any, quantized: bool) -> dict[str, np.ndarray]:
   from . import onnx_graph
 
-  attributes = onnx_graph.attributes(node)
-  direction = attributes.get("direction", b"forward").decode()
-  if direction not in _DIRECTIONS:
-    raise ValueError(
-      f"{where}: direction={direction!r} is not one of {list(_DIRECTIONS)}."
-    )
-  count, order = _DIRECTIONS[direction], _GATE_ORDER[node.op_type]
-  cell = _cell(where, node.op_type, attributes, count)
-  inputs = {role: name for role, name in zip(_INPUTS, node.input) if name}
   arrays = {}
-  for role in filter(inputs.__contains__, ("W", "R", "B", "P")):
+  for role in inputs:
+    if role in ("X", "sequence_lens", *_STATES):
+      continue
     try:
       arrays[role] = scope.constant(inputs[role])
     except onnx_graph.NotConstantError as why:
@@ -84,13 +105,53 @@ def _convert(where: str, node: Any, scope: Any) -> Params:
       raise ValueError(f"{where}: {what} is not a constant: {why}.") from None
   if np.any(arrays.pop("P", 0)):
     raise ValueError(f"{where}: peepholes (input P) are not supported.")
+  for name in "WR" if quantized else ():
+    arrays[name] = _dequantized(where, arrays, name)
+  return arrays
+
+
+def _dropped(attributes: Mapping[str, Any], inputs: Mapping[str, str], scope: Any) -> Iterator[str]:
+  from .onnx_graph import Origin
+
+  if attributes.get("layout"):
+    yield (
+      f"layout={attributes['layout']} means batch first, in X and in the states. "
+      "Do not pass time_major=True for this node."
+    )
+  for name in sorted(attributes.keys() - _ATTRIBUTES):
+    yield f"the unknown attribute {name} is not imported."
+  for role in filter(inputs.__contains__, _STATES):
+    if scope.origin(inputs[role]) not in (Origin.ZERO, Origin.CALLER):
+      yield f"the model's {role} is not zero, and Params hold no state. Pass it to rnn.apply."
+  lengths = inputs.get("sequence_lens")
+  if lengths and scope.origin(lengths) not in (Origin.CALLER, Origin.SHAPE):
+    yield "the model has sequence_lens of its own. Pass them to rnn.apply as lengths."
+
+
+def _convert(where: str, node: Any, scope: Any) -> tuple[Params, list[str]]:
+  """Returns a node's weights, and what else of it they cannot hold."""
+  from . import onnx_graph
+
+  attributes, op = onnx_graph.attributes(node), _OPS[node.domain, node.op_type]
+  direction = attributes.get("direction", b"forward").decode()
+  if direction not in _DIRECTIONS:
+    raise ValueError(
+      f"{where}: direction={direction!r} is not one of {list(_DIRECTIONS)}."
+    )
+  count, order = _DIRECTIONS[direction], _GATE_ORDER[op]
+  cell = _cell(where, op, attributes, count)
+  quantized = op != node.op_type
+  roles = _INPUTS + _QUANTIZATION * quantized
+  inputs = {role: name for role, name in zip(roles, node.input) if name}
+  arrays = _weights(where, inputs, scope, quantized)
   _check_shapes(where, arrays, count, len(order), attributes.get("hidden_size"))
-  for role in ("initial_h", "initial_c"):
-    if role in inputs and scope.holds_nonzero_constant(inputs[role]):
-      warnings.warn(
-        f"{where}: the model's {role} is not zero, and Params hold no state. "
-        "Pass it to rnn.apply.",
-        stacklevel=3,
+  size = arrays["R"].shape[-1]
+  for role in filter(inputs.__contains__, _STATES):
+    shape = scope.shape(inputs[role])
+    if shape and shape[-1] not in (size, None):
+      raise ValueError(
+        f"{where}: {role} has shape {shape}, which does not fit hidden_size="
+        f"{size}. ONNX has no projection: for one, use rnn.from_torch."
       )
   parts = {"weight_ih": arrays["W"], "weight_hh": arrays["R"]}
   if "B" in arrays:
@@ -99,7 +160,8 @@ def _convert(where: str, node: Any, scope: Any) -> Params:
     {kind: common.reorder_gates(a[i], order) for kind, a in parts.items()}
     for i in range(count)
   ]
-  return common.assemble(where, cell, [layer], direction == "reverse")
+  params = common.assemble(where, cell, [layer], direction == "reverse")
+  return params, list(_dropped(attributes, inputs, scope))
 
 
 def from_onnx(model_or_path: Any) -> list[Params]:
@@ -108,7 +170,7 @@ def from_onnx(model_or_path: Any) -> list[Params]:
   Needs the `onnx` package. A stacked network is one node per layer.
 
   >>> for params in rnn.from_onnx("model.onnx"):
-  ...   x, _ = rnn.apply(params, x)
+  ...   x, _ = rnn.apply(params, x, time_major=True)
 
   Args:
     model_or_path: An `onnx.ModelProto`, or the path of a file. Weights may be
@@ -121,10 +183,11 @@ def from_onnx(model_or_path: Any) -> list[Params]:
 
   found, others = [], set()
   for node, scope in onnx_graph.load(_CALLER, model_or_path).nodes():
-    name = node.name or next(filter(None, node.output), "")
-    where = f"{_CALLER}: {node.op_type} node {name!r}"
-    if node.op_type in _GATE_ORDER and node.domain in ("", "ai.onnx"):
-      found.append(_convert(where, node, scope))
+    where = f"{_CALLER}: {node.op_type} node {onnx_graph.label(node)!r}"
+    if (node.domain, node.op_type) in _OPS:
+      params, dropped = _convert(where, node, scope)
+      common.warn_of(where, dropped)
+      found.append(params)
     elif node.op_type.endswith(tuple(_GATE_ORDER)):
       raise ValueError(f"{where}, from {node.domain}, is not supported.")
     else:
@@ -132,6 +195,7 @@ def from_onnx(model_or_path: Any) -> list[Params]:
   if not found:
     raise ValueError(
       f"{_CALLER}: the model has no LSTM, GRU or RNN node, only "
-      f"{sorted(others)}."
+      f"{sorted(others)}. The export may have unrolled the loop: import from "
+      "the framework that trained it."
     )
   return found

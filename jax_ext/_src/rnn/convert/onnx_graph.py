@@ -1,6 +1,7 @@
 """Walks an ONNX model, and evaluates the values that are constant in it."""
 
 from collections.abc import Iterator, Mapping
+import enum
 import os
 from typing import Any
 
@@ -19,6 +20,21 @@ _FOLDABLE = _RESHAPING | {"Add", "Concat", "Constant", "ConstantOfShape", "Div"}
 _FOLDABLE |= {"DequantizeLinear", "Gather", "Mul", "Shape", "Sub"}
 
 
+# What only moves the elements of its first input.
+_MOVING = _RESHAPING | {"CastLike", "Gather"}
+
+
+class Origin(enum.Enum):
+  """Where a value comes from."""
+
+  ZERO = enum.auto()
+  # The model's caller passes it, and can pass it to us as well.
+  CALLER = enum.auto()
+  # It is a size of some array, as full lengths are.
+  SHAPE = enum.auto()
+  MODEL = enum.auto()
+
+
 class NotConstantError(Exception):
   """A value is known only when the model runs. The message says why."""
 
@@ -31,7 +47,7 @@ class Scope:
   ) -> None:
     self._graph, self._opsets, self._outer = graph, opsets, outer
     self._stored = {tensor.name: tensor for tensor in graph.initializer}
-    self._inputs = {value.name for value in graph.input}
+    self._inputs = {value.name: value for value in graph.input}
     self._producers = {out: node for node in graph.node for out in node.output}
     self._known: dict[str, np.ndarray] = {}
 
@@ -56,19 +72,50 @@ class Scope:
       if node.op_type not in _FOLDABLE:
         raise NotConstantError(f"it depends on a {node.op_type} node")
       feeds = {key: self.constant(key) for key in node.input if key}
-      evaluator = reference.ReferenceEvaluator(node, opsets=dict(self._opsets))
-      values: Any = evaluator.run(None, feeds)
+      try:
+        evaluator = reference.ReferenceEvaluator(node, opsets=dict(self._opsets))
+        values: Any = evaluator.run(None, feeds)
+      except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise NotConstantError(
+          f"the {node.op_type} node {label(node)!r} that makes it fails: {error}"
+        ) from None
       self._known.update(zip(node.output, values))
     return self._known[name]
 
-  def holds_nonzero_constant(self, name: str) -> bool:
-    """Whether a value is a constant, however broadcast, other than zero."""
-    while (node := self._producers.get(name)) and node.op_type in _RESHAPING:
-      name = node.input[0]
+  def shape(self, name: str) -> tuple[int | None, ...] | None:
+    """Returns a value's sizes, as far as they are known."""
     try:
-      return bool(self.constant(name).any())
+      return self.constant(name).shape
     except NotConstantError:
-      return False
+      if name not in self._inputs:
+        return None
+    sizes = self._inputs[name].type.tensor_type.shape.dim
+    return tuple(size.dim_value or None for size in sizes) or None
+
+  def origin(self, name: str) -> Origin:
+    try:
+      return Origin.MODEL if self.constant(name).any() else Origin.ZERO
+    except NotConstantError:
+      node = self._producers.get(name)
+    if node is None:
+      if self._outer is None or name in self._inputs:
+        return Origin.CALLER
+      return self._outer.origin(name)
+    if node.op_type in _MOVING:
+      return self.origin(node.input[0])
+    if node.op_type == "Shape":
+      return Origin.SHAPE
+    if node.op_type == "ConstantOfShape":
+      value = attributes(node).get("value")
+      filled = value is not None and numpy_helper.to_array(value).any()
+      return Origin.MODEL if filled else Origin.ZERO
+    if node.op_type in ("Add", "Concat", "Mul"):
+      terms = {self.origin(x) for x in node.input}
+      if node.op_type == "Concat" and len(terms) == 1:
+        return terms.pop()
+      if terms == {Origin.ZERO} or (node.op_type == "Mul" and Origin.ZERO in terms):
+        return Origin.ZERO
+    return Origin.MODEL
 
 
 def load(caller: str, model_or_path: Any) -> Scope:
@@ -76,6 +123,8 @@ def load(caller: str, model_or_path: Any) -> Scope:
   model = model_or_path
   if isinstance(model, str | os.PathLike):
     try:
+      if not os.path.getsize(model):
+        raise ValueError(f"{caller}: the file {str(model)!r} is empty.")
       model = onnx.load(model)
     except message.DecodeError as error:
       raise ValueError(
@@ -89,6 +138,10 @@ def load(caller: str, model_or_path: Any) -> Scope:
   if model.functions:
     model = inliner.inline_local_functions(model)
   return Scope(model.graph, {o.domain: o.version for o in model.opset_import})
+
+
+def label(node: Any) -> str:
+  return node.name or next(filter(None, node.output), "")
 
 
 def attributes(node: Any) -> dict[str, Any]:

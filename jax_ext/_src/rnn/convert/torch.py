@@ -15,19 +15,33 @@ from . import common
 
 _CALLER = "rnn.from_torch"
 _FIRST_WEIGHT = re.compile(r"(.*?)(?:parametrizations\.)?weight_(?:ih|hh)")
+_QUANTIZED = re.compile(r"(.*?)_(all_weight_values|packed_weight_ih)")
 # Pruning, weight normalisation and the like store a weight under longer names.
 _ANY_WEIGHT = re.compile(r"(parametrizations\.)?(weight|bias)_(ih|hh|hr)")
 
 
-def _entries(
-  state_dict: Mapping[Any, Any], path: str = ""
-) -> Iterator[tuple[str, Any]]:
-  """Flattens a checkpoint such as `{"epoch": 3, "model": state_dict}`."""
-  for key, value in state_dict.items():
-    if isinstance(value, Mapping):
-      yield from _entries(value, f"{path}{key}.")
-    else:
-      yield f"{path}{key}", value
+def _check_not_quantized(entries: Mapping[str, Any], prefix: str, prefixes: list[str]) -> None:
+  for key in entries:
+    match = _QUANTIZED.match(key)
+    if match and (not prefixes or match[1] in (prefix, f"{prefix}.")):
+      raise ValueError(
+        f"{_CALLER}: the weights under {match[1]!r} are quantized, as {key!r} "
+        "shows. Pass the state dict from before quantization."
+      )
+
+
+def _dropped(entries: Mapping[str, Any], prefix: str) -> Iterator[str]:
+  """Finds arrays that a subclass or a cell of one's own has added."""
+  own = [
+    key
+    for key, value in entries.items()
+    if key.startswith(prefix)
+    and "." not in (name := key.removeprefix(prefix))
+    and not _ANY_WEIGHT.match(name)
+    and getattr(value, "shape", ())
+  ]
+  if own:
+    yield f"{own} are not imported, since PyTorch's own layers have no such."
 
 
 def _weights(entries: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
@@ -75,7 +89,7 @@ def from_torch(
       "names to arrays, as what module.state_dict(), torch.load, np.load and "
       "safetensors' load_file return does."
     )
-  entries = dict(_entries(state_dict))
+  entries = dict(common.entries(state_dict, "."))
   prefixes = sorted(
     {m[1] for key in entries if (m := _FIRST_WEIGHT.match(key))}
   )
@@ -83,22 +97,26 @@ def from_torch(
   if prefix not in prefixes and f"{prefix}." in prefixes:
     prefix += "."
   if prefix not in prefixes:
+    _check_not_quantized(entries, prefix, prefixes)
+    name = f"{prefix.removesuffix('.')}.weight_ih_l0".removeprefix(".")
     raise ValueError(
-      f"{_CALLER}: state_dict has no '{prefix}weight_ih_l0'. {found}, and the "
-      f"first names are {list(entries)[:5]}."
+      f"{_CALLER}: state_dict has no {name!r}. {found}, and the first names "
+      f"are {list(entries)[:5]}."
     )
   weights = _weights(entries, prefix)
   try:
     params_lib.architecture(_CALLER, cell, weights)
   except ValueError as error:
     raise ValueError(f"{error} {found}, and prefix={prefix!r}.") from None
+  common.warn_of(_CALLER, _dropped(entries, prefix))
   return Params(jax.tree.map(jnp.asarray, weights), cell)
 
 
 def to_torch(params: Params) -> dict[str, np.ndarray]:
   """Returns the weights under PyTorch's names, in its order.
 
-  Warns if no PyTorch layer computes what `params` does.
+  Warns if no PyTorch layer computes what `params` does. PyTorch cannot read
+  NumPy's bfloat16, so such weights come as float32, with the same values.
 
   >>> arrays = rnn.to_torch(params)
   >>> lstm.load_state_dict({k: torch.tensor(v) for k, v in arrays.items()})
@@ -117,4 +135,8 @@ def to_torch(params: Params) -> dict[str, np.ndarray]:
       "it will not compute the same from these weights.",
       stacklevel=2,
     )
-  return {name: np.array(params.weights[name]) for name in sizes.shapes()}
+  arrays = {name: np.array(params.weights[name]) for name in sizes.shapes()}
+  return {
+    name: array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
+    for name, array in arrays.items()
+  }
