@@ -1,5 +1,5 @@
 filegroup(
     name = "docs",
     srcs = glob(["*"]),
-    visibility = ["//tests/docs:__pkg__"],
+    visibility = ["//tests/system/docs:__pkg__"],
 )

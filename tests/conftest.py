@@ -15,4 +15,4 @@ os.environ["PYTHONSAFEPATH"] = "1"
 
 flags.FLAGS.mark_as_parsed()  # absltest's temporary folders read a flag.
 
-from tests import test_util  # noqa: E402, F401 - Sets the number of devices.
+from tests.helpers import test_util  # noqa: E402, F401 - Sets the number of devices.

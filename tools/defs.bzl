@@ -60,7 +60,7 @@ def jax_ext_test(
     Args:
       name: The test's name, and that of a suite of all its targets.
       srcs: Its files; `<name>.py` by default.
-      deps: Libraries beyond JAX, absl and //tests:test_util.
+      deps: Libraries beyond JAX, absl and //tests/helpers:test_util.
       platforms: The platforms that it can run on. "gpu_on_host" is the CPU, with
         the generator's GPU kernels in place of its CPU ones.
       env: Environment variables.
@@ -68,7 +68,7 @@ def jax_ext_test(
       **kwargs: Passed to py_test.
     """
     kwargs.setdefault("timeout", "long")
-    usual = [Label("//tests:test_util")] + py_deps("absl", "jax", "numpy")
+    usual = [Label("//tests/helpers:test_util")] + py_deps("absl", "jax", "numpy")
     deps = deps + [dep for dep in usual if dep not in deps]
     for platform in platforms:
         on_gpu = platform in ("cuda", "rocm")

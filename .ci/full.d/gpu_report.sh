@@ -1,2 +1,2 @@
 # The GPU report on a bare environment, with failures planted in its tests.
-step tests/slow/run install_check.ReportCheck
+step tests/system/slow/run install_check.ReportCheck

@@ -1,3 +1,3 @@
 # pip, from a folder, git and the sdist, on each Python and for each variant.
-step tests/slow/run install_check.InstallCheck
-step tests/slow/run install_check.VariantCheck
+step tests/system/slow/run install_check.InstallCheck
+step tests/system/slow/run install_check.VariantCheck

@@ -1,2 +1,2 @@
 # The wheel beside Numba, which pins llvmlite and shares its LLVM.
-step tests/slow/run install_check.NumbaCheck
+step tests/system/slow/run install_check.NumbaCheck

@@ -1,2 +1,2 @@
 # The tests under plain pytest, against an installed wheel.
-step tests/slow/run install_check.PytestCheck
+step tests/system/slow/run install_check.PytestCheck

@@ -1,2 +1,2 @@
 # Set-up from nothing: interrupted, twice at once, and not as root.
-step tests/slow/run toolchain_check
+step tests/system/slow/run toolchain_check

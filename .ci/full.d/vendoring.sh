@@ -1,2 +1,2 @@
 # The tree as an external repository, and copied into a fork.
-step tests/slow/run vendoring_check
+step tests/system/slow/run vendoring_check

@@ -1,2 +1,2 @@
 # The test doubles beside the real cuDNN and MIOpen, on calls that need no GPU.
-step tests/slow/run vendors_check
+step tests/system/slow/run vendors_check

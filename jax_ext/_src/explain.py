@@ -12,7 +12,7 @@ import numpy as np
 from .lax_utils import autodiff
 from .lax_utils import kernels
 from .lax_utils import primitives
-from .lax_utils import stages
+from .lax_utils import phases
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,20 +63,20 @@ OBSERVERS: list[Callable[[core.JaxprEqn], OpReport | None]] = []
 
 def _reports(jaxpr: core.Jaxpr, target: kernels.Target) -> Iterator[OpReport]:
   for eqn in jaxpr.eqns:
-    stage, name = eqn.params.get("stage"), str(eqn.params.get("name"))
+    phase, name = eqn.params.get("phase"), str(eqn.params.get("name"))
     if eqn.primitive in DESCRIBERS:
       yield DESCRIBERS[eqn.primitive](eqn, target)
-    elif isinstance(stage, stages.Stage):
-      choice = primitives.choose(stage, eqn.params["levels"], target)
-      yield OpReport(stage.name, choice.implementation, choice.declined)
-    elif stage := autodiff.differentiated_reference(name):
-      declined = stage.call.choose(target)
+    elif isinstance(phase, phases.Phase):
+      choice = primitives.choose(phase, eqn.params["levels"], target)
+      yield OpReport(phase.name, choice.implementation, choice.declined)
+    elif phase := autodiff.differentiated_reference(name):
+      declined = phase.call.choose(target)
       reasons = dict(declined.declined)
       if declined.implementation != kernels.XLA:
         reasons[declined.implementation] = (
           "it has no kernel for this derivative"
         )
-      yield OpReport(stage.name, kernels.XLA, reasons)
+      yield OpReport(phase.name, kernels.XLA, reasons)
     else:
       yield from filter(None, (observe(eqn) for observe in OBSERVERS))
       for inner in core.jaxprs_in_params(eqn.params):
@@ -104,11 +104,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
   def flat_fn(*arrays: Any) -> Any:
     positional, named = jax.tree.unflatten(
-      tree, stages.place(arrays, traced, leaves)
+      tree, phases.place(arrays, traced, leaves)
     )
     return fn(*positional, **named)
 
-  arrays = list(stages.pick(leaves, traced))
+  arrays = list(phases.pick(leaves, traced))
   closed = jax.make_jaxpr(flat_fn)(*arrays)
   jaxpr, _ = partial_eval.dce_jaxpr(
     closed.jaxpr, [True] * len(closed.out_avals)

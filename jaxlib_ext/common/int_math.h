@@ -1,6 +1,7 @@
 #ifndef JAXLIB_EXT_COMMON_INT_MATH_H_
 #define JAXLIB_EXT_COMMON_INT_MATH_H_
 
+#include <cassert>
 #include <cstdint>
 
 namespace jax_ext {
@@ -19,6 +20,7 @@ struct Range {
 // and that begin at multiples of it.
 constexpr Range Part(int64_t size, int64_t parts, int64_t index,
                      int64_t grain = 1) {
+  assert(0 <= index && index < parts && grain > 0);
   if (parts == 1) return {0, size};  // Spares small kernels the divisions.
   const int64_t grains = CeilDiv(size, grain);
   const int64_t begin = grains * index / parts * grain;

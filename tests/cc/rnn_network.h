@@ -18,9 +18,9 @@ using Array = std::vector<double>;
 using Arrays = std::vector<Array>;
 
 struct Network {
-  // The places in `operands`, which then has five arrays per run.
+  // The places in `operands`, which then has five arrays per pseudo-layer.
   enum { kX, kH, kC, kWeights };
-  enum { kIh, kHh, kBiasIh, kBiasHh, kHr, kPerRun };
+  enum { kIh, kHh, kBiasIh, kBiasHh, kHr, kPerPseudoLayer };
 
   Network(const Shape& s, bool skips, std::mt19937& rng) : shape(s) {
     const auto draw = [&](int64_t size, double scale = 1) {
@@ -29,16 +29,16 @@ struct Network {
       for (double& value : values) value = uniform(rng);
       return values;
     };
-    const int64_t positions = s.batch * s.steps, states = s.runs() * s.batch;
+    const int64_t positions = s.batch * s.steps, states = s.pseudo_layers() * s.batch;
     const int64_t cells = s.cell == Cell::kLstm ? s.hidden : 0;
     operands = {draw(positions * s.input), draw(states * s.output()),
                 draw(states * cells)};
     cotangents = {draw(positions * s.layer_output()), draw(states * s.output()),
                   draw(states * cells)};
-    for (int64_t run = 0; run < s.runs(); ++run) {
+    for (int64_t pseudo_layer = 0; pseudo_layer < s.pseudo_layers(); ++pseudo_layer) {
       const int64_t sums = s.gates() * s.hidden;
       for (int64_t size :
-           {sums * s.layer_input(run / s.directions()), sums * s.output(), sums,
+           {sums * s.layer_input(pseudo_layer / s.directions()), sums * s.output(), sums,
             sums, s.projection * s.hidden}) {
         operands.push_back(draw(size, 1 / std::sqrt(s.hidden)));
       }
@@ -57,8 +57,8 @@ struct Network {
   template <typename Pointer, typename All>
   std::vector<WeightsOf<Pointer>> WeightsIn(All& arrays) const {
     std::vector<WeightsOf<Pointer>> all;
-    for (int64_t run = 0; run < shape.runs(); ++run) {
-      auto* w = &arrays[kWeights + run * kPerRun];
+    for (int64_t pseudo_layer = 0; pseudo_layer < shape.pseudo_layers(); ++pseudo_layer) {
+      auto* w = &arrays[kWeights + pseudo_layer * kPerPseudoLayer];
       all.push_back({w[kIh].data(), w[kHh].data(), w[kBiasIh].data(),
                      w[kBiasHh].data(),
                      w[kHr].empty() ? nullptr : w[kHr].data()});
@@ -111,10 +111,10 @@ struct Network {
   void RunRow(int64_t layer, int direction, int64_t row, const Array& x,
               Arrays& out) const {
     const Shape& s = shape;
-    const int64_t run = layer * s.directions() + direction;
+    const int64_t pseudo_layer = layer * s.directions() + direction;
     const int64_t cells = s.cell == Cell::kLstm ? s.hidden : 0;
-    double* h = &out[1][(run * s.batch + row) * s.output()];
-    double* c = out[2].data() + (run * s.batch + row) * cells;
+    double* h = &out[1][(pseudo_layer * s.batch + row) * s.output()];
+    double* c = out[2].data() + (pseudo_layer * s.batch + row) * cells;
     const bool back = direction == 1 || s.reverse;
     for (int64_t i = 0, length = lengths[row]; i < length; ++i) {
       const int64_t t = back ? length - 1 - i : i, at = s.index(row, t);
@@ -123,7 +123,7 @@ struct Network {
         std::fill_n(c, cells, 0);
       }
       if (!mask[at]) continue;
-      Step(&operands[kWeights + run * kPerRun], &x[at * s.layer_input(layer)],
+      Step(&operands[kWeights + pseudo_layer * kPerPseudoLayer], &x[at * s.layer_input(layer)],
            h, c);
       std::copy_n(h, s.output(),
                   &out[0][at * s.layer_output() + direction * s.output()]);

@@ -28,7 +28,7 @@ Arrays RunForward(const Network& net, ThreadPool& pool,
   Arrays out = Unwritten(net.cotangents);
   const Shape& s = net.shape;
   if (saved)
-    saved->assign(s.runs() * s.steps * s.batch * Record(s).saved_width, NAN);
+    saved->assign(s.pseudo_layers() * s.steps * s.batch * Record(s).saved_width, NAN);
   EXPECT_TRUE(Forward(net.AsProblem(),
                       {out[0].data(), out[1].data(), out[2].data(),
                        saved ? saved->data() : nullptr},
@@ -139,7 +139,7 @@ TEST(Rnn, GivesTheSameResultsOnEveryKindOfPool) {
     const Arrays gradients = RunBackward(net, alone);
     for (const auto& pool : pools) {
       EXPECT_TRUE(RunForward(net, *pool) == results);
-      // Only the order in which shares sum the weights' gradients differs.
+      // Only the order in which slices sum the weights' gradients differs.
       const Arrays first = RunBackward(net, *pool);
       ExpectClose(first, gradients);
       EXPECT_TRUE(RunBackward(net, *pool) == first);
@@ -195,7 +195,7 @@ Arrays RunNarrow(Network& net, DType dtype, ThreadPool& pool) {
     return out.Add(unwritten, p.dtype);
   };
   const Shape& s = net.shape;
-  std::vector<float> saved(s.runs() * s.steps * s.batch *
+  std::vector<float> saved(s.pseudo_layers() * s.steps * s.batch *
                            Record(s).saved_width);
   Arrays& from = net.cotangents;
   EXPECT_TRUE(Forward(

@@ -13,7 +13,7 @@ py_library(
         "//jax_ext:fused",
         "//jax_ext:scan",
         "//jax_ext/_src/codegen",
-        "//tests:test_util",
+        "//tests/helpers:test_util",
     ] + py_deps("llvmlite", "scipy"),
 )
 
@@ -23,7 +23,7 @@ py_library(
     deps = [
         ":support",
         "//tests/fused:cases",
-        "//tests/install:fresh_python",
+        "//tests/helpers:fresh_python",
     ],
 ) for file in glob(
     ["*_test.py"],
@@ -37,7 +37,7 @@ jax_ext_test(
         ":support",
         "//jax_ext",
         "//tests/fused:cases",
-        "//tests/h100",
+        "//tests/helpers/h100",
         "//tests/scan:util",
         "//tools/benchmarks:fused_cases",
         "//tools/benchmarks:scan_cases",

@@ -12,8 +12,8 @@ import zlib
 
 import jax
 
-from jax_ext._src.fused import primitive
-from tests import test_util
+from jax_ext._src.fused.frontend import primitive
+from tests.helpers import test_util
 from tests.codegen import gpu_on_host
 from tests.codegen import guard_pages
 

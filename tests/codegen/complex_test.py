@@ -5,7 +5,7 @@ from jax import lax
 import numpy as np
 
 from jax_ext._src.codegen import complex_numbers
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
 
 _DTYPES = [np.complex64, np.complex128]

@@ -18,9 +18,9 @@ from jax_ext._src import native
 from jax_ext._src.codegen import cpu_call
 from jax_ext._src.codegen import machine
 from jax_ext._src.codegen import target
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import guard_pages
-from tests.install import fresh_python
+from tests.helpers import fresh_python
 
 _MODES = ("off", *guard_pages.MODES)
 
@@ -154,7 +154,7 @@ def _call(text, tasks, operands, results, shared=0, scratch=0):
   """`tasks` maps each stage's name to its number of tasks."""
   return cpu_call.call(
     _image(text, machine.current_target(), tuple(tasks)),
-    [cpu_call.Launch(*stage) for stage in tasks.items()],
+    [cpu_call.StageEntry(*stage) for stage in tasks.items()],
     operands,
     [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
     shared_bytes=shared,
@@ -305,7 +305,7 @@ class ErrorTest(test_util.TestCase):
   def encode(self, tasks=2, shared=0, scratch=0, **changes):
     return cpu_call.encode(
       dataclasses.replace(self.image, **changes),
-      [cpu_call.Launch("f", tasks)],
+      [cpu_call.StageEntry("f", tasks)],
       [self.x],
       [self.x],
       shared_bytes=shared,

@@ -11,7 +11,7 @@ from absl.testing import parameterized
 import numpy as np
 
 from jax_ext._src.codegen.elementwise import constants
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
 from tests.codegen import elementwise_references as references
 

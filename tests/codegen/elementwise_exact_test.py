@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src.codegen.elementwise import narrow_floats
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
 from tests.codegen.elementwise_harness import op
 

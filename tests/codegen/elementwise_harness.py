@@ -11,7 +11,7 @@ from jax_ext._src.codegen import llvm_ir
 from jax_ext._src.codegen import machine
 from jax_ext._src.codegen import target as targets
 from jax_ext._src.codegen.elementwise import recipes
-from tests import test_util
+from tests.helpers import test_util
 
 EXHAUSTIVE = os.environ.get("JAX_EXT_EXHAUSTIVE") == "1"
 # How many random arguments a sweep draws from each of its ranges.
@@ -80,7 +80,7 @@ def run(formula, *arrays, target, width=None):
   def call(*operands):
     return cpu_call.call(
       image,
-      [cpu_call.Launch("main", 1)],
+      [cpu_call.StageEntry("main", 1)],
       operands,
       [jax.ShapeDtypeStruct((count,), dtype) for dtype in dtypes],
       shared_bytes=0,

@@ -9,7 +9,7 @@ from jax import lax
 import numpy as np
 from scipy import special
 
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
 
 _COUNT = harness.SAMPLES // 8

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src.codegen.elementwise import recipes
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
 
 _INTEGER_ONLY = {

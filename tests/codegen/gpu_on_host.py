@@ -27,7 +27,7 @@ from jax_ext._src.codegen.expression import U64
 from jax_ext._src.codegen.gpu import call
 from jax_ext._src.codegen.gpu import threads
 from jax_ext._src.codegen.memory import Pointer
-from jax_ext._src.fused import primitive as fused_primitive
+from jax_ext._src.fused.frontend import primitive as fused_primitive
 from jax_ext._src.scan import primitive as scan_primitive
 from tests.codegen import guard_pages
 
@@ -275,7 +275,7 @@ def run(launch, operands, result_types, *, order, guard):
   image, scratch_bytes = _image(key, count, order, guard == "start")
   return cpu_call.call(
     image,
-    [cpu_call.Launch("main", 1)],
+    [cpu_call.StageEntry("main", 1)],
     operands,
     result_types,
     shared_bytes=threads.SHARED_BYTES,

@@ -15,10 +15,10 @@ import jax_ext
 from jax_ext._src.codegen.gpu import rows
 from jax_ext._src.codegen.gpu import threads
 from jax_ext._src.codegen.regions import vectors
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import gpu_on_host
 from tests.fused import cases
-from tests.install import fresh_python
+from tests.helpers import fresh_python
 
 _MAP_NORESERVE = 0x4000
 _OVERRUN = """

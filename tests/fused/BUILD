@@ -35,7 +35,7 @@ jax_ext_test(
     deps = [
         ":cases",
         "//jax_ext",
-        "//tests/install:fresh_python",
+        "//tests/helpers:fresh_python",
     ] + py_deps("flax"),
 )
 

@@ -21,7 +21,7 @@ from jax_ext._src import diagnostics
 from jax_ext._src import native
 from jax_ext.fused import fused
 from jax_ext.fused import FusionError
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import backend
 from tests.fused import cases
 

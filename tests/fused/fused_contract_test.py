@@ -14,7 +14,7 @@ from jax_ext import fused
 from jax_ext import prims
 from jax_ext._src import native
 from jax_ext._src.codegen.regions import search
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import backend
 from tests.codegen import guard_pages
 from tests.fused import cases

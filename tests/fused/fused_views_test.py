@@ -11,7 +11,7 @@ import numpy as np
 
 import jax_ext
 from jax_ext import fused
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import backend
 from tests.codegen import guard_pages
 

@@ -28,7 +28,7 @@ jax_ext_test(
     platforms = ["cpu"],
     deps = [
         ":problems",
-        "//tests/h100",
+        "//tests/helpers/h100",
         "//tests/wgmma:ptx_model",
     ],
 )

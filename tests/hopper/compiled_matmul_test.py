@@ -14,8 +14,8 @@ import jax_ext
 from jax_ext import hopper
 from jax_ext._src.hopper import activations
 from jax_ext._src.hopper import plan as plan_lib
-from tests import test_util
-from tests.h100 import h100
+from tests.helpers import test_util
+from tests.helpers.h100 import h100
 from tests.hopper import problems
 from tests.hopper.problems import BF16
 from tests.hopper.problems import E4M3

@@ -18,7 +18,7 @@ from jax_ext import lax_utils
 from jax_ext._src.hopper import backend
 from jax_ext._src.hopper import matmul as matmul_lib
 from jax_ext._src.hopper import reference
-from tests import test_util
+from tests.helpers import test_util
 from tests.hopper import problems
 from tests.hopper.problems import BF16
 from tests.hopper.problems import E4M3

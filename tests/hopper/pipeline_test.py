@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_ext._src.hopper import backend
 from jax_ext._src.hopper import plan as plan_lib
-from tests import test_util
+from tests.helpers import test_util
 from tests.hopper import problems
 from tests.hopper.problems import BF16
 from tests.hopper.problems import F32
@@ -28,7 +28,7 @@ class _LateTensorCores:
   sum, and releasing a slot too soon is a race.
   """
 
-  plan: plan_lib.Plan
+  plan: plan_lib.TilePlan
   a_boxes: object
   b_boxes: object
 

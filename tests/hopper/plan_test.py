@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jax_ext._src.hopper import plan as plan_lib
-from tests import test_util
+from tests.helpers import test_util
 from tests.hopper import problems
 
 

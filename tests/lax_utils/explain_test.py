@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import jax_ext
 from jax_ext.lax_utils import Kernel
 from jax_ext.lax_utils import make_prim
-from tests import test_util
+from tests.helpers import test_util
 
 _sine = make_prim(
   "sine",

@@ -14,7 +14,7 @@ import numpy as np
 import jax_ext
 from jax_ext.lax_utils import Kernel
 from jax_ext.lax_utils import make_prim
-from tests import test_util
+from tests.helpers import test_util
 
 
 def _layer(x, w):

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import numpy as np
 
 from jax_ext import lax_utils
-from tests import test_util
+from tests.helpers import test_util
 
 _Space = jax.memory.Space
 _EXPLICIT, _AUTO, _MANUAL = (

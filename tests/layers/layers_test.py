@@ -10,7 +10,7 @@ import optax
 
 from jax_ext import layers
 from jax_ext import rnn
-from tests import test_util
+from tests.helpers import test_util
 from tests.layers import layer_contract
 from tests.layers.layer_contract import FEATURES
 from tests.layers.layer_contract import UNITS
@@ -33,6 +33,10 @@ class NnxTest(layer_contract.Contract, test_util.TestCase):
   def split(self, layer):
     graph, weights = nnx.split(layer, nnx.Param)
     return weights, lambda weights: nnx.merge(graph, weights)
+
+  def test_tabulate(self):
+    table = nnx.tabulate(self.make("LSTM", num_layers=2), self.x)
+    self.assertIn("weight_hh_l1", table)
 
   def test_checkpoint_format(self):
     layer = self.make("GRU")

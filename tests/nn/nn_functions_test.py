@@ -14,7 +14,7 @@ import scipy.special
 
 from jax_ext import nn
 from jax_ext import prims
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import backend
 
 INF, NAN = np.inf, np.nan

@@ -10,7 +10,7 @@ py_library(
     ],
     deps = [
         "//jax_ext:prims",
-        "//tests:test_util",
+        "//tests/helpers:test_util",
     ] + py_deps("flax"),
 )
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext import prims
-from tests import test_util
+from tests.helpers import test_util
 from tests.prims import util
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_ext import nn
 from jax_ext import prims
-from tests import test_util
+from tests.helpers import test_util
 from tests.prims import util
 
 INF, NAN = np.inf, np.nan

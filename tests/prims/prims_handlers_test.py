@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from jax_ext._src import native
-from tests import test_util
+from tests.helpers import test_util
 
 f32 = lambda *shape: np.zeros(shape, np.float32)
 u32 = lambda *shape: np.zeros(shape, np.uint32)

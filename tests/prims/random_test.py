@@ -13,7 +13,7 @@ import numpy as np
 from jax_ext import prims
 from jax_ext._src.prims import random as random_lib
 from jax_ext._src.prims import streams
-from tests import test_util
+from tests.helpers import test_util
 from tests.prims import util
 
 SEED = np.array([0x12345678, 0x9ABCDEF0], np.uint32)

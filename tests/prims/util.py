@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec
 import numpy as np
 
-from tests import test_util
+from tests.helpers import test_util
 
 FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 BACK_ENDS = ("cpu", "xla") if test_util.platform() == "cpu" else ("xla",)

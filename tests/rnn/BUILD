@@ -13,7 +13,7 @@ py_library(
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//jax_ext:rnn",
-        "//tests:test_util",
+        "//tests/helpers:test_util",
     ],
 )
 
@@ -31,6 +31,11 @@ jax_ext_test(
 )
 
 jax_ext_test(
+    name = "drop_in_test",
+    deps = [":contract"],
+)
+
+jax_ext_test(
     name = "api_test",
     deps = [":contract"] + py_deps("optax"),
 )
@@ -40,11 +45,10 @@ jax_ext_test(
     platforms = ["cpu"],
     deps = [":contract"] + deps,
 ) for name, deps in {
-    "char_lm_test": ["//tools/examples:char_lm"],
     "cpu_test": [],
     "distributed_test": ["//tools/examples:data_parallel"],
     "launches_test": ["//tools/benchmarks:launches"],
-    "params_test": ["//tests/install:fresh_python"] + py_deps("flax", "optax"),
+    "params_test": ["//tests/helpers:fresh_python"] + py_deps("flax", "optax"),
     "sharding_test": [],
     "transform_test": [],
 }.items()]

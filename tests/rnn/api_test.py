@@ -10,7 +10,7 @@ import optax
 
 from jax_ext import rnn
 from jax_ext._src.rnn import dropout
-from tests import test_util
+from tests.helpers import test_util
 from tests.rnn import cases
 from tests.rnn import oracle
 

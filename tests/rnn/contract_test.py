@@ -1,6 +1,6 @@
 """Runs the contract on the reference and on this platform's fast back end."""
 
-from tests import test_util
+from tests.helpers import test_util
 from tests.rnn import contract
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import jax_ext
 from jax_ext import rnn
 from jax_ext._src import native
-from tests import test_util
+from tests.helpers import test_util
 from tests.rnn import cases
 from tests.rnn import contract
 from tests.rnn.cases import Case

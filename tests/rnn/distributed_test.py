@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-from tests import test_util
+from tests.helpers import test_util
 from tools.examples import data_parallel
 
 

@@ -2,8 +2,8 @@
 
 from absl.testing import parameterized
 
-from tests import test_util
-from tests.h100 import h100
+from tests.helpers import test_util
+from tests.helpers.h100 import h100
 from tools.benchmarks import launches
 
 

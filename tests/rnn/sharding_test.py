@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import numpy as np
 
 from jax_ext import rnn
-from tests import test_util
+from tests.helpers import test_util
 from tests.rnn.cases import Case
 
 _AUTO, _EXPLICIT = AxisType.Auto, AxisType.Explicit

@@ -14,7 +14,7 @@ import jax_ext
 from jax_ext import rnn
 from jax_ext._src.rnn import layout
 from jax_ext._src.rnn.backends import cpu
-from tests import test_util
+from tests.helpers import test_util
 from tests.rnn import cases
 from tests.rnn import oracle
 from tests.rnn.cases import Case

@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_ext
 from jax_ext import rnn
-from tests import test_util
+from tests.helpers import test_util
 from tests.rnn import oracle
 from tests.rnn.cases import Case
 

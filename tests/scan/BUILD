@@ -10,7 +10,7 @@ py_library(
     ],
     deps = [
         "//jax_ext:scan",
-        "//tests:test_util",
+        "//tests/helpers:test_util",
         "//tests/codegen:support",
     ],
 )
@@ -39,7 +39,7 @@ _PLATFORMS = {
     deps = [
         ":util",
         "//jax_ext",
-        "//tests/install:fresh_python",
+        "//tests/helpers:fresh_python",
         "//tools/benchmarks:libraries_cases",
     ],
 ) for file in glob(["*_test.py"])]

@@ -17,7 +17,7 @@ import jax_ext
 from jax_ext._src import native
 from jax_ext._src.codegen import machine
 from jax_ext._src.scan import programs
-from tests import test_util
+from tests.helpers import test_util
 from tests.scan import util
 
 

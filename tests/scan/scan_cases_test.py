@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import backend
 from tests.scan import util
 

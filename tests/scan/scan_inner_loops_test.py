@@ -11,7 +11,7 @@ import numpy as np
 
 import jax_ext
 from jax_ext._src.scan import blocking
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import backend
 from tests.scan import util
 

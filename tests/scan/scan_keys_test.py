@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import numpy as np
 
 import jax_ext
-from tests import test_util
+from tests.helpers import test_util
 from tests.scan import util
 
 _SETTINGS = parameterized.parameters(True, False)

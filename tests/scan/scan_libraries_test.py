@@ -7,7 +7,7 @@ from absl.testing import parameterized
 import jax
 
 import jax_ext
-from tests import test_util
+from tests.helpers import test_util
 from tests.scan import util
 from tools.benchmarks import libraries_cases
 

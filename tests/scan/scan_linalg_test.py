@@ -16,7 +16,7 @@ import numpy as np
 import scipy.linalg
 
 import jax_ext
-from tests import test_util
+from tests.helpers import test_util
 from tests.scan import util
 
 _lower_factor = functools.partial(lax.linalg.cholesky, symmetrize_input=False)

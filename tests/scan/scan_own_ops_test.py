@@ -16,7 +16,7 @@ from jax_ext import lax_utils
 from jax_ext import nn
 from jax_ext import prims
 from jax_ext import rnn
-from tests import test_util
+from tests.helpers import test_util
 from tests.scan import util
 
 

@@ -7,7 +7,7 @@ from absl.testing import parameterized
 import jax
 import numpy as np
 
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import backend
 from tests.codegen import guard_pages
 from tests.scan import random_steps

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 import numpy as np
 
-from tests import test_util
+from tests.helpers import test_util
 from tests.scan import util
 
 

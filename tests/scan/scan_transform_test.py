@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
-from tests import test_util
+from tests.helpers import test_util
 from tests.scan import util
 
 

@@ -14,7 +14,7 @@ from jax_ext._src.codegen import divide
 from jax_ext._src.codegen import pipeline
 from jax_ext._src.codegen import schedule
 from jax_ext._src.codegen import vectorise
-from tests import test_util
+from tests.helpers import test_util
 from tests.codegen import backend
 
 # Raises where XLA would otherwise take over.

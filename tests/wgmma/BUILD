@@ -29,7 +29,7 @@ jax_ext_test(
     deps = [
         ":cases",
         ":ptx_model",
-        "//tests/h100",
+        "//tests/helpers/h100",
     ],
 )
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from jax_ext import wgmma
 from jax_ext._src.wgmma import descriptors
-from tests import test_util
-from tests.h100 import h100
+from tests.helpers import test_util
+from tests.helpers.h100 import h100
 from tests.wgmma import cases
 from tests.wgmma import ptx_model
 

@@ -3,7 +3,7 @@
 from absl.testing import parameterized
 import jax
 
-from tests import test_util
+from tests.helpers import test_util
 from tests.wgmma import cases
 
 _CASES = cases.every_form() + cases.SPECIAL + cases.every_shape()

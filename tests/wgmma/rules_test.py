@@ -5,7 +5,7 @@ import numpy as np
 
 from jax_ext._src.wgmma import descriptors
 from jax_ext._src.wgmma import isa
-from tests import test_util
+from tests.helpers import test_util
 from tests.wgmma import instruction_model
 
 _INTEGER_WIDTHS = {8, 16, 24, *range(32, 257, 16)}

@@ -7,7 +7,7 @@ from jax.extend.mlir import ir
 import jax.numpy as jnp
 
 from jax_ext import wgmma
-from tests import test_util
+from tests.helpers import test_util
 from tests.wgmma import cases
 
 _TOO_OLD = jax.__version_info__ < (0, 11, 2)

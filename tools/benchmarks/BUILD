@@ -49,7 +49,7 @@ py_binary(
     deps = [
         ":timing",
         "//jax_ext",
-        "//tests/h100",
+        "//tests/helpers/h100",
     ] + py_deps("flax"),
 )
 

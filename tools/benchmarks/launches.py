@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ext import rnn
-from tests.h100 import h100
+from tests.helpers.h100 import h100
 from tools.benchmarks import timing
 
 _BATCH, _STEPS, _SIZE = 256, 128, 256

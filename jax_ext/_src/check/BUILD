@@ -1,7 +1,7 @@
 py_library(
     name = "check",
     srcs = glob(["*.py"]),
-    visibility = ["//jax_ext:__subpackages__"],
+    visibility = ["//jax_ext:__pkg__"],
     deps = [
         "//jax_ext:fused",
         "//jax_ext:hopper",

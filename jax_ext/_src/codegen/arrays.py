@@ -93,8 +93,8 @@ class Arrays:
     if not self._at.widths or steps[clock] * size < _PREFETCHED_STRIDE:
       return
     axes = (a for a in steps if not isinstance(a, Clock))
-    share = size * math.prod(map(self._at.nest.extent, axes))
-    ahead = min(-(-_PREFETCH_BYTES // share), _MAX_PREFETCH_STEPS)
+    step_bytes = size * math.prod(map(self._at.nest.extent, axes))
+    ahead = min(-(-_PREFETCH_BYTES // step_bytes), _MAX_PREFETCH_STEPS)
     start = steps[clock] * (-ahead if clock.reverse else ahead)
     offsets = [0]
     for axis, width in self._at.widths.items():

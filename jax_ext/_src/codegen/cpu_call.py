@@ -18,7 +18,7 @@ TARGET = "jax_ext_generated"
 _FORMAT_VERSION = 1
 
 
-class Launch(NamedTuple):
+class StageEntry(NamedTuple):
   """One stage of a call.
 
   Attributes:
@@ -38,7 +38,7 @@ def _sizes(arrays: Sequence[Any]) -> list[int]:
 
 def encode(
   image: Image,
-  launches: Sequence[Launch],
+  launches: Sequence[StageEntry],
   operands: Sequence[Any],
   result_types: Sequence[Any],
   *,
@@ -62,7 +62,7 @@ def encode(
 
 def call(
   image: Image,
-  launches: Sequence[Launch],
+  launches: Sequence[StageEntry],
   operands: Sequence[jax.Array],
   result_types: Sequence[Any],
   *,

@@ -28,7 +28,7 @@ class Cursor:
   """The place in a task's loops at which instructions are being added.
 
   Attributes:
-    origins: Where the task's share of an axis begins.
+    origins: Where the task's block of an axis begins.
     counts: How long that share is.
     positions: How far each enclosing loop is into it.
     widths: The current vector's width, for the loops that have vectors.
@@ -58,7 +58,7 @@ class Cursor:
     flags = " nsw" * (name in ("add", "sub", "mul"))
     return self.function.compute(f"{name}{flags} i64 {a}, {b}")
 
-  def _share(self, total: Integer, start: Integer, size: int) -> Integer:
+  def _block_size(self, total: Integer, start: Integer, size: int) -> Integer:
     """Returns the length of the piece that begins at `start`."""
     if isinstance(total, int) and (total % size == 0 or total < size):
       return min(total, size)
@@ -75,7 +75,7 @@ class Cursor:
       self.origins[numbers] = self.integer("urem", task, numbers.size)
       task = str(self.integer("udiv", task, numbers.size))
       self.origins[axis] = self.integer("mul", self.origins[numbers], size)
-      self.counts[axis] = self._share(axis.size, self.origins[axis], size)
+      self.counts[axis] = self._block_size(axis.size, self.origins[axis], size)
 
   @contextlib.contextmanager
   def if_owner(self, op: Op) -> Iterator[None]:
@@ -123,7 +123,7 @@ class Cursor:
     with self._repeat(trips, program.time.reverse) as number:
       start = self.integer("mul", number, size)
       self.origins[time] = self.integer("add", origin, start)
-      self.counts[time] = self._share(count, start, size)
+      self.counts[time] = self._block_size(count, start, size)
       self.run(node.body, leaf)
 
   def at(self, node: For, leaf: Any, position: Integer, width: int) -> None:

@@ -1,4 +1,4 @@
-"""Runs a program on several devices, each on its own share of the lanes."""
+"""Runs a program on several devices, each on its own shard of the lanes."""
 
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
@@ -70,7 +70,7 @@ def _restricted(
   )
 
 
-def _on_shares(
+def _on_shards(
   ctx: mlir.LoweringRuleContext,
   runner: Runner,
   program: Program,
@@ -86,18 +86,18 @@ def _on_shares(
   whole = program.replace(operands=(*positions.values(), *program.operands))
 
   def on_one_device(*args: jax.Array) -> list[jax.Array]:
-    shares = {
+    shards = {
       axis: Axis(len(x), axis.name)
       for axis, x in zip(lanes, args)
       if len(x) < axis.size
     }
     ops = tuple(
       copy(op.result.array, positions[op.axes[0]].array)
-      if op.name == "iota" and op.axes[0] in shares
+      if op.name == "iota" and op.axes[0] in shards
       else op
       for op in program.ops
     )
-    return runner(whole.replace(ops=ops).renamed(shares), args)
+    return runner(whole.replace(ops=ops).renamed(shards), args)
 
   def labels(buffer: Buffer) -> tuple[str | None, ...]:
     return tuple(a.name if a in positions else None for a in buffer.dims)
@@ -152,7 +152,7 @@ def _run(
   part = _restricted(program, first, results=given)
   if lanes:
     reductions = {b.array: op for b, op in zip(given, passed)}
-    results = _on_shares(ctx, runner, part, lanes, reductions, values)
+    results = _on_shards(ctx, runner, part, lanes, reductions, values)
   else:
     args = compat.match_varying_axes(*(values[b.array] for b in part.operands))
     results = runner(part, args)

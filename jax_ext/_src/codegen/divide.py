@@ -18,7 +18,7 @@ from .program import Order
 from .program import Program
 from .program import Reduction
 from .program import upstream
-from .target import Target
+from .target import Processor
 
 # Waking a thread takes about as long as this many vector instructions.
 _MIN_TASK_COST = 150_000
@@ -90,7 +90,7 @@ class _Blocks:
   """Chooses the blocks of one stage."""
 
   def __init__(
-    self, program: Program, lanes: list[Axis], target: Target
+    self, program: Program, lanes: list[Axis], target: Processor
   ) -> None:
     self._program, self._target = program, target
     self._vectors = vectorise.vectorise(program, {}, target)
@@ -249,7 +249,7 @@ def _packing_apart(
 
 
 def divide(
-  program: Program, target: Target, cores: int, whole: Collection[Axis] = ()
+  program: Program, target: Processor, cores: int, whole: Collection[Axis] = ()
 ) -> list[Stage]:
   """Returns the stages, to be run in order. They never cut `whole`."""
   lanes = lanes_lib.find(program)

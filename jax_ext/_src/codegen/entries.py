@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 from . import allocate
 from . import llvm_ir
-from .cpu_call import Launch
+from .cpu_call import StageEntry
 from .program import Array
 from .program import Home
 from .program import Program
 
 
-class Kernel(NamedTuple):
+class CpuKernel(NamedTuple):
   """LLVM IR, and what a call of it needs."""
 
   text: str
-  launches: list[Launch]
+  launches: list[StageEntry]
   shared_bytes: int
   scratch_bytes: int
   aliases: Mapping[int, int]
@@ -34,7 +34,7 @@ class Entries:
     self._module, self._overwritten = module, overwritten
     self._operands = [buffer.array for buffer in program.operands]
     self._results = [buffer.array for buffer in program.results]
-    self._launches: list[Launch] = []
+    self._launches: list[StageEntry] = []
     self._offsets: dict[Array, int] = {}
     self._shared_bytes = 0
 
@@ -60,7 +60,7 @@ class Entries:
       `%library` and `%scratch`, and its name for each array outside the task.
     """
     name = f"stage{len(self._launches)}"
-    self._launches.append(Launch(name, tasks))
+    self._launches.append(StageEntry(name, tasks))
     parameters = "ptr %buffers, i64 %task, ptr %shared, ptr %scratch"
     entry = self._module.function(f"void @{name}({parameters}, ptr %library)")
     outside = [array for array in arrays if array.home is not Home.TASK]
@@ -83,12 +83,12 @@ class Entries:
     header = f"internal void @{name}_task({parameters})"
     return self._module.function(header, "noinline"), names
 
-  def kernel(self, scratch_bytes: int) -> Kernel:
+  def kernel(self, scratch_bytes: int) -> CpuKernel:
     aliases = {
       self._operands.index(operand): self._results.index(result)
       for result, operand in self._overwritten.items()
     }
     text = str(self._module)
-    return Kernel(
+    return CpuKernel(
       text, self._launches, self._shared_bytes, scratch_bytes, aliases
     )

@@ -93,9 +93,9 @@ class _Original:
       return _joined(*(self._word(key, i, 2 * size) for i in (at, at + size)))
     if width == 32:
       return self._word(key, at, size)
-    share = 32 // width
-    word = self._word(key, at >> int(math.log2(share)), -(-size // share))
-    return word >> ((at & (share - 1)) * width)
+    per_word = 32 // width
+    word = self._word(key, at >> int(math.log2(per_word)), -(-size // per_word))
+    return word >> ((at & (per_word - 1)) * width)
 
   def two_words(self, key: Key) -> Sequence[Any]:
     return [self.bits(child, 32) for child in _children(self, key, 2)]

@@ -12,7 +12,7 @@ import numpy as np
 from . import expression
 from .expression import BOOL
 from .expression import Value
-from .target import Target
+from .target import Processor
 
 # Builds an operation that is not in the core: `(*operands)`, with `detail`
 # last if there is one.
@@ -94,7 +94,7 @@ class Module:
     shared_functions: The names of the functions that recipes have added.
   """
 
-  def __init__(self, target: Target, recipes: Mapping[str, Recipe]) -> None:
+  def __init__(self, target: Processor, recipes: Mapping[str, Recipe]) -> None:
     self.target, self.recipes = target, recipes
     self.shared_functions: set[str] = set()
     self._functions: list[Function] = []

@@ -64,7 +64,7 @@ class Loop:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class LoopOptions:
   """What a loop and those derived from it share.
 
   Attributes:
@@ -80,7 +80,7 @@ class Options:
   def __repr__(self) -> str:
     return self.name
 
-  def derived(self, how: str) -> "Options":
+  def derived(self, how: str) -> "LoopOptions":
     return dataclasses.replace(self, name=f"{how}({self.name})")
 
 
@@ -89,18 +89,18 @@ scan_p = core.Primitive("jax_ext_scan")
 scan_p.multiple_results = True
 
 
-def params_of(loop: Loop, options: Options) -> dict[str, Any]:
+def params_of(loop: Loop, options: LoopOptions) -> dict[str, Any]:
   """Spreads a loop out, so that JAX finds its jaxpr among the parameters."""
   return {**vars(loop), "options": options}
 
 
-def loop_of(params: Mapping[str, Any]) -> tuple[Loop, Options]:
+def loop_of(params: Mapping[str, Any]) -> tuple[Loop, LoopOptions]:
   fields = dict(params)
   options = fields.pop("options")
   return Loop(**fields), options
 
 
-def of_lax_scan(eqn: core.JaxprEqn) -> tuple[Loop, Options]:
+def of_lax_scan(eqn: core.JaxprEqn) -> tuple[Loop, LoopOptions]:
   consts, carries = compat.scan_counts(eqn)
   sliced, stacked = (
     len(eqn.invars) - consts - carries,
@@ -114,4 +114,4 @@ def of_lax_scan(eqn: core.JaxprEqn) -> tuple[Loop, Options]:
     eqn.params["reverse"],
   )
   name = loop.step.jaxpr.debug_info.func_name
-  return loop, Options(name, unroll=eqn.params["unroll"])
+  return loop, LoopOptions(name, unroll=eqn.params["unroll"])

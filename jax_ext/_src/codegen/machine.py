@@ -14,7 +14,7 @@ from .. import native
 from . import elf
 from .target import CPUS
 from .target import GPU
-from .target import Target
+from .target import Processor
 
 _OLDEST_LLVMLITE = (0, 45)
 _TRIPLE = "x86_64-unknown-linux-gnu"
@@ -34,7 +34,7 @@ class Image:
     entries: Where each function that was asked for starts.
   """
 
-  target: Target
+  target: Processor
   code: bytes = dataclasses.field(repr=False)
   entries: tuple[int, ...]
 
@@ -73,7 +73,7 @@ def llvm_unavailable() -> str | None:
   return llvm
 
 
-def current_target() -> Target:
+def current_target() -> Processor:
   """Returns the instruction set that the native library runs."""
   return CPUS[native.module("cpu").instruction_set_to_generate()]
 
@@ -99,7 +99,7 @@ def _run_passes(llvm: Any, module: Any, machine: Any) -> None:
 
 
 @contextlib.contextmanager
-def _optimise(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
+def _optimise(text: str, target: Processor) -> Iterator[tuple[Any, Any]]:
   """Yields the optimised module and its target machine, then frees them."""
   llvm = _load()
   if isinstance(llvm, str):
@@ -116,7 +116,7 @@ def _optimise(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
   # The global context would keep every type and constant for good.
   with (
     llvm.create_context() as context,
-    llvm.Target.from_triple(triple).create_target_machine(
+    llvm.Processor.from_triple(triple).create_target_machine(
       target.llvm_cpu, features, opt=2, **model
     ) as machine,
     machine.target_data as layout,
@@ -128,7 +128,7 @@ def _optimise(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     yield module, machine
 
 
-def compile(text: str, target: Target, entries: Sequence[str]) -> Image:
+def compile(text: str, target: Processor, entries: Sequence[str]) -> Image:
   """Compiles a module. The same arguments give the same bytes in any process.
 
   Args:
@@ -148,13 +148,13 @@ def compile(text: str, target: Target, entries: Sequence[str]) -> Image:
   return Image(target, *elf.link(obj, entries))
 
 
-def optimised(text: str, target: Target) -> str:
+def optimised(text: str, target: Processor) -> str:
   """Returns the IR after LLVM's passes."""
   with _optimise(text, target) as (module, _):
     return str(module)
 
 
-def assembly(text: str, target: Target) -> str:
+def assembly(text: str, target: Processor) -> str:
   """Returns the code that `compile` makes, as text. For a GPU that is PTX."""
   with _optimise(text, target) as (module, machine):
     return machine.emit_assembly(module)

@@ -11,7 +11,7 @@ from .program import Op
 
 @dataclasses.dataclass(eq=False)
 class For:
-  """A loop over a task's share of an axis, `width` positions at a time."""
+  """A loop over a task's block of an axis, `width` positions at a time."""
 
   axis: Axis
   width: int

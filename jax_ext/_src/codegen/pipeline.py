@@ -28,7 +28,7 @@ from .regions import inline
 from .regions import on_cpu
 from .regions import tiling
 from .regions.tiling import Tiling
-from .target import Target
+from .target import Processor
 
 _T = TypeVar("_T")
 
@@ -47,12 +47,12 @@ def available_cores() -> int:
     return 1
 
 
-def stages(program: Program, target: Target) -> list[divide.Stage]:
+def stages(program: Program, target: Processor) -> list[divide.Stage]:
   program = after("products", products.with_products(program))
   return divide.divide(program, target, available_cores())
 
 
-def generate(program: Program, target: Target) -> entries_lib.Kernel:
+def generate(program: Program, target: Processor) -> entries_lib.CpuKernel:
   """Runs the passes that follow `translate`."""
   entries = entries_lib.Entries(llvm_ir.Module(target, RECIPES), program, {})
   scratch_bytes = 0
@@ -72,7 +72,7 @@ def generate(program: Program, target: Target) -> entries_lib.Kernel:
   return entries.kernel(scratch_bytes)
 
 
-def region_tilings(program: Program, target: Target) -> list[list[Tiling]]:
+def region_tilings(program: Program, target: Processor) -> list[list[Tiling]]:
   """Returns a region's stages, in waves."""
   pieces = inline.inline(after("translate", program), on_cpu.is_long)
   waves = list(tiling.tilings(pieces, on_cpu.tiler(target)))
@@ -81,7 +81,7 @@ def region_tilings(program: Program, target: Target) -> list[list[Tiling]]:
   return waves
 
 
-def generate_region(program: Program, target: Target) -> entries_lib.Kernel:
+def generate_region(program: Program, target: Processor) -> entries_lib.CpuKernel:
   """Runs the passes that follow `translate_region`."""
   waves = region_tilings(program, target)
   overwritten = aliasing.in_place(program, waves)
@@ -94,7 +94,7 @@ _compile = functools.lru_cache(maxsize=32)(machine.compile)
 
 
 def run(
-  passes: Callable[[Program, Target], entries_lib.Kernel],
+  passes: Callable[[Program, Processor], entries_lib.CpuKernel],
   program: Program,
   operands: Sequence[Any],
   *,

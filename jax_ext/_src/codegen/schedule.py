@@ -24,7 +24,7 @@ from .program import Op
 from .program import Order
 from .program import TREE_WIDTH
 from .sections import Section
-from .target import Target
+from .target import Processor
 
 # Adding this many equal float32 terms in sequence errs by about 2e-5.
 _MAX_FLOAT32_TERMS = 2048
@@ -49,7 +49,7 @@ class _Scheduler:
   """Builds one nest."""
 
   def __init__(
-    self, stage: Stage, vectors: vectorise.Vectors, target: Target
+    self, stage: Stage, vectors: vectorise.Vectors, target: Processor
   ) -> None:
     self._stage, self._vectors = stage, vectors
     self._time = stage.program.time
@@ -251,7 +251,7 @@ def _unroll(nest: Nest, body: Sequence[Node], limit: float) -> float:
   return total
 
 
-def schedule(stage: Stage, vectors: vectorise.Vectors, target: Target) -> Nest:
+def schedule(stage: Stage, vectors: vectorise.Vectors, target: Processor) -> Nest:
   """Returns the loops of one task."""
   scheduler = _Scheduler(stage, vectors, target)
   prologue, before, recurrence, after, epilogue = map(

@@ -31,7 +31,7 @@ class _Stream:
     shape, levels = result_type(eqn).shape, len(eqn.params["levels"])
     # The operands are a batch of seeds, any bounds, and an iota for each axis.
     seeds, *rest = (rules.mapped(eqn, n, x) for n, x in enumerate(args))
-    sizes = eqn.params["stage"].call.params["shape"]
+    sizes = eqn.params["phase"].call.params["shape"]
     first = len(rest) - len(sizes)
     self.bounds = [
       x.broadcast(shape, range(len(x.shape))) for x in rest[:first]
@@ -75,7 +75,7 @@ def _uniform(words: Sequence[Any], precision: int) -> Any:
 def _random(recorder: Recorder, eqn: core.JaxprEqn, *args: Tensor) -> Any:
   stream, dtype = _Stream(recorder, eqn, args), result_type(eqn).dtype
   count = 2 if dtype == F64 else 1
-  if eqn.params["stage"].call.params["mode"] == "rand":
+  if eqn.params["phase"].call.params["mode"] == "rand":
     return [_uniform(stream.words(count), jnp.finfo(dtype).nmant + 1)]
   words = stream.words(2 * count, shared_by=2)
   precision = jnp.finfo(elements.computed_as(dtype)).nmant + 1

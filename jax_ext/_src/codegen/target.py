@@ -4,7 +4,7 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Processor:
   """An instruction set.
 
   Attributes:
@@ -22,10 +22,10 @@ class Target:
   has_fma: bool
 
 
-SSE2 = Target("SSE2", "x86-64", 16, 16, has_fma=False)
-AVX2 = Target("AVX2", "x86-64-v3", 32, 16, has_fma=True)
-AVX512 = Target("AVX3", "x86-64-v4", 64, 32, has_fma=True)
+SSE2 = Processor("SSE2", "x86-64", 16, 16, has_fma=False)
+AVX2 = Processor("AVX2", "x86-64-v3", 32, 16, has_fma=True)
+AVX512 = Processor("AVX3", "x86-64-v4", 64, 32, has_fma=True)
 # A thread works on scalars. PTX for the oldest GPU also runs on the later ones.
-GPU = Target("PTX", "sm_75", 4, 255, has_fma=True)
+GPU = Processor("PTX", "sm_75", 4, 255, has_fma=True)
 
 CPUS = {target.name: target for target in (SSE2, AVX2, AVX512)}

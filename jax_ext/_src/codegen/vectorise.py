@@ -25,7 +25,7 @@ from .program import Order
 from .program import Program
 from .sections import Hoist
 from .sections import Section
-from .target import Target
+from .target import Processor
 
 # Costs are in vector instructions.
 _TRANSPOSE_COST = 5.0  # Per vector, with its load and store.
@@ -45,7 +45,7 @@ def instructions(op: Op) -> float:
   return recipes.cost(op.name, op.operands[-1].array.dtype)
 
 
-def register_width(program: Program, target: Target) -> int:
+def register_width(program: Program, target: Processor) -> int:
   """Returns how many of the program's usual elements fill a register."""
   weights: collections.Counter[int] = collections.Counter({4: 1})
   for op in program.ops:
@@ -329,13 +329,13 @@ class _Trial:
 
 
 def vectorise(
-  program: Program, blocks: Mapping[Axis, int], target: Target
+  program: Program, blocks: Mapping[Axis, int], target: Processor
 ) -> Vectors:
   """Returns the cheapest way found to run one task.
 
   Args:
     program: One stage's operations.
-    blocks: A task's share of each axis that is cut.
+    blocks: A task's block of each axis that is cut.
     target: The instruction set.
   """
   width = register_width(program, target)

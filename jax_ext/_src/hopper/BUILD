@@ -3,7 +3,7 @@ load("//tools:hooks.bzl", "py_deps")
 py_library(
     name = "hopper",
     srcs = glob(["*.py"]),
-    visibility = ["//jax_ext:__subpackages__"],
+    visibility = ["//jax_ext:__pkg__"],
     deps = [
         "//jax_ext/_src:compat",
         "//jax_ext/_src/lax_utils",

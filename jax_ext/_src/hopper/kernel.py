@@ -26,7 +26,7 @@ from .plan import BOX_BYTES
 from .plan import BOX_ROWS
 from .plan import CONSUMERS
 from .plan import OUT_SLOTS
-from .plan import Plan
+from .plan import TilePlan
 
 # Per thread. Three warpgroups start with 168 each, and trade them.
 _PRODUCER_REGISTERS = 40
@@ -40,7 +40,7 @@ Epilogue = Callable[[jax.Array, jax.Array | None], jax.Array]
 class _Block:
   """What one block's warpgroups see, and what they do."""
 
-  plan: Plan
+  plan: TilePlan
   epilogues: Sequence[Epilogue]
   a: Any
   b: Any
@@ -198,7 +198,7 @@ class _Block:
     plgpu.wait_smem_to_gmem(0)
 
 
-def _scratch(plan: Plan, out_dtype: np.dtype) -> dict[str, Any]:
+def _scratch(plan: TilePlan, out_dtype: np.dtype) -> dict[str, Any]:
   def boxes(groups: int, count: int, dtype: np.dtype) -> Any:
     # Only 16-bit operands may lie along M or N, and their boxes are square.
     shape = (groups, count, BOX_ROWS, BOX_BYTES // dtype.itemsize)
@@ -221,7 +221,7 @@ def _scratch(plan: Plan, out_dtype: np.dtype) -> dict[str, Any]:
 
 
 def launch(
-  plan: Plan,
+  plan: TilePlan,
   a: jax.Array,
   b: jax.Array,
   bias: jax.Array | None,

@@ -34,7 +34,7 @@ def ceil_div(x: int, y: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class TilePlan:
   """One launch of the kernel.
 
   Attributes:
@@ -117,10 +117,10 @@ def has_few_tiles(m: int, n: int, k: int, multiprocessors: int) -> bool:
   return k >= _LONG_K and tiles <= multiprocessors // 4
 
 
-def choose(**problem: Any) -> Plan:
+def choose(**problem: Any) -> TilePlan:
   """Returns the plan that should finish first, given all other fields."""
   plans = [
-    Plan(
+    TilePlan(
       **problem,
       tile_n=tile_n,
       cluster=cluster,
@@ -133,7 +133,7 @@ def choose(**problem: Any) -> Plan:
   plans = [p for p in plans if not (p.promotes and p.tile_n > 128)]
   plans = [p for p in plans if p.cluster == 1 or p.m > TILE_M]
 
-  def cost(plan: Plan) -> int:
+  def cost(plan: TilePlan) -> int:
     return ceil_div(plan.tiles, plan.clusters) * (plan.tile_n + _TILE_OVERHEAD)
 
   return min(plans, key=cost)

@@ -13,7 +13,7 @@ from ..wgmma import accumulator
 from ..wgmma import product
 from .plan import BOX_BYTES
 from .plan import BOX_ROWS
-from .plan import Plan
+from .plan import TilePlan
 
 SWIZZLED = (plgpu.SwizzleTransform(BOX_BYTES),)  # type: ignore[abstract]
 
@@ -37,7 +37,7 @@ class TensorCores:
     b_boxes: The ring of B: [slot, tile_n / 64, box].
   """
 
-  plan: Plan
+  plan: TilePlan
   a_boxes: Any
   b_boxes: Any
 

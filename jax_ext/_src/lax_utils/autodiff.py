@@ -1,4 +1,4 @@
-"""The differentiation rules of the stages."""
+"""The differentiation rules of the phases."""
 
 from collections.abc import Sequence
 import dataclasses
@@ -21,20 +21,20 @@ from .kernels import Kernel
 from .levels import FlatFunction
 from .levels import Level
 from .primitives import Levels
-from .stages import Derivative
-from .stages import Forward
-from .stages import is_inexact
-from .stages import pick
-from .stages import place
-from .stages import Stage
-from .stages import Tangent
+from .phases import Derivative
+from .phases import Forward
+from .phases import is_inexact
+from .phases import pick
+from .phases import place
+from .phases import Phase
+from .phases import Tangent
 
 # Differentiating a reference leaves only plain JAX. The name of the jit around
-# it survives, and leads `explain` back to the stage.
-_REFERENCES: dict[str, Stage] = {}
+# it survives, and leads `explain` back to the phase.
+_REFERENCES: dict[str, Phase] = {}
 
 
-def differentiated_reference(jit_name: str) -> Stage | None:
+def differentiated_reference(jit_name: str) -> Phase | None:
   return _REFERENCES.get(jit_name)
 
 
@@ -55,40 +55,40 @@ def _with_zeros(tangents: Sequence[Any], results: Sequence[Any]) -> list[Any]:
 
 
 def _without_residuals(
-  stage: Forward, levels: Levels
+  phase: Forward, levels: Levels
 ) -> tuple[Forward, Levels]:
-  count = len(stage.call.results)
-  return Forward(stage.call, ()), tuple(
+  count = len(phase.call.results)
+  return Forward(phase.call, ()), tuple(
     dataclasses.replace(v, results=v.results[:count]) for v in levels
   )
 
 
 @compat.cache
 def _reference(
-  stage: Stage, levels: Levels, avals: tuple[ShapedArray, ...]
+  phase: Phase, levels: Levels, avals: tuple[ShapedArray, ...]
 ) -> FlatFunction:
-  mapped = levels_lib.vectorised(levels, stage.reference)
+  mapped = levels_lib.vectorised(levels, phase.reference)
 
   def function(*args: jax.Array) -> Sequence[jax.Array]:
     return partitioning.without_explicit_axes(mapped, avals)(*args)
 
   # The same in every process, unlike hash(), for JAX's compilation cache.
-  digest = zlib.crc32(f"{stage} {stage.call.operands}".encode())
-  function.__name__ = f"{stage.name}_xla_{digest:08x}"
-  _REFERENCES[function.__name__] = stage
+  digest = zlib.crc32(f"{phase} {phase.call.operands}".encode())
+  function.__name__ = f"{phase.name}_xla_{digest:08x}"
+  _REFERENCES[function.__name__] = phase
   return jax.jit(function)
 
 
 def _reference_jvp(
-  stage: Stage,
+  phase: Phase,
   levels: Levels,
   primals: Sequence[Any],
   tangents: Sequence[Any],
 ) -> tuple[list[Any], list[Any]]:
   """Returns the reference's results, and the tangents of the inexact ones."""
   active = _active(tangents)
-  avals = tuple(primitives.result_avals(stage, levels, primals))
-  reference = _reference(stage, levels, avals)
+  avals = tuple(primitives.result_avals(phase, levels, primals))
+  reference = _reference(phase, levels, avals)
 
   def function(*chosen: jax.Array) -> tuple[Any, Any]:
     results = reference(*place(chosen, active, primals))
@@ -112,14 +112,14 @@ def _likely(call: Call, primals: Sequence[Any]) -> list[Kernel]:
 
 
 def _native_jvp(
-  stage: Forward,
+  phase: Forward,
   levels: Levels,
   primals: Sequence[Any],
   tangents: Sequence[Any],
 ) -> tuple[list[Any], list[Any]]:
-  """Saves residuals, and defers to a stage whose transpose is a kernel."""
-  call, active = stage.call, _active(tangents)
-  saved = stage.saved
+  """Saves residuals, and defers to a phase whose transpose is a kernel."""
+  call, active = phase.call, _active(tangents)
+  saved = phase.saved
   if not saved:
     offers = [call.residuals(k) for k in _likely(call, primals) if k.backward]
     # Under vmap, merging the batch is worth making opaque residuals again.
@@ -143,14 +143,14 @@ def _native_jvp(
   result_tangents = primitives.bind(
     linear, linear_levels, *primals, *residuals, *pick(tangents, active)
   )
-  return results[: len(stage.result_types())], result_tangents
+  return results[: len(phase.result_types())], result_tangents
 
 
 def forward_jvp(
   primals: Sequence[Any],
   tangents: Sequence[Any],
   *,
-  stage: Forward,
+  phase: Forward,
   levels: Levels,
 ) -> tuple[list[Any], list[Any]]:
   """The JVP rule of `Forward`.
@@ -158,22 +158,22 @@ def forward_jvp(
   Residuals get zero tangents. That is sound because only kernels read them:
   higher derivatives come from the reference, through the call's operands.
   """
-  call, active = stage.call, _active(tangents)
+  call, active = phase.call, _active(tangents)
   candidates = call.candidates()
   if not candidates:
     # Here and not at lowering: under grad, the results may be dead by then.
     call.refuse_named_kernel()
   if not any(active) or not any(map(is_inexact, call.results)):
-    results, inexact = primitives.bind(stage, levels, *primals), []
+    results, inexact = primitives.bind(phase, levels, *primals), []
   elif call.op.transpose and not any(active[:-1]):
-    results = primitives.bind(stage, levels, *primals)
-    inexact = primitives.bind(stage, levels, *primals[:-1], tangents[-1])
+    results = primitives.bind(phase, levels, *primals)
+    inexact = primitives.bind(phase, levels, *primals[:-1], tangents[-1])
   elif any(kernel.backward for kernel in candidates):
-    results, inexact = _native_jvp(stage, levels, primals, tangents)
+    results, inexact = _native_jvp(phase, levels, primals, tangents)
   else:
-    results, inexact = _reference_jvp(stage, levels, primals, tangents)
+    results, inexact = _reference_jvp(phase, levels, primals, tangents)
     if candidates:
-      results = primitives.bind(stage, levels, *primals)
+      results = primitives.bind(phase, levels, *primals)
   return results, _with_zeros(inexact, results)
 
 
@@ -181,14 +181,14 @@ def derivative_jvp(
   primals: Sequence[Any],
   tangents: Sequence[Any],
   *,
-  stage: Derivative,
+  phase: Derivative,
   levels: Levels,
 ) -> tuple[list[Any], list[Any]]:
   """The JVP rule of `Tangent` and `Backward`."""
-  results = primitives.bind(stage, levels, *primals)
+  results = primitives.bind(phase, levels, *primals)
   if not any(_active(tangents)):
     return results, _with_zeros([], results)
-  return results, _reference_jvp(stage, levels, primals, tangents)[1]
+  return results, _reference_jvp(phase, levels, primals, tangents)[1]
 
 
 def _cotangent_for(operand: Any, value: jax.Array) -> jax.Array | None:
@@ -202,17 +202,17 @@ def _cotangent_for(operand: Any, value: jax.Array) -> jax.Array | None:
 
 
 def derivative_transpose(
-  cotangents: Sequence[Any], *args: Any, stage: Derivative, levels: Levels
+  cotangents: Sequence[Any], *args: Any, phase: Derivative, levels: Levels
 ) -> list[Any]:
   """The transpose rule of `Tangent` and `Backward`."""
-  fixed = stage.num_fixed
+  fixed = phase.num_fixed
   swapped = tuple(
     Level(v.size, v.operands[:fixed] + v.results, v.operands[fixed:])
     for v in levels
   )
-  transposed = stage.transposed()
-  if isinstance(stage, Tangent):
-    numbers = pick(range(len(stage.inexact)), stage.inexact)
+  transposed = phase.transposed()
+  if isinstance(phase, Tangent):
+    numbers = pick(range(len(phase.inexact)), phase.inexact)
     zeros = pick(numbers, [isinstance(x, ad.Zero) for x in cotangents])
     transposed = dataclasses.replace(transposed, unused=frozenset(zeros))
   values = primitives.bind(
@@ -225,14 +225,14 @@ def derivative_transpose(
 
 
 def forward_transpose(
-  cotangents: Sequence[Any], *args: Any, stage: Forward, levels: Levels
+  cotangents: Sequence[Any], *args: Any, phase: Forward, levels: Levels
 ) -> list[Any]:
   """The transpose rule of an op that is linear in its last operand."""
-  call = stage.call
+  call = phase.call
   transpose = call.op.transpose
   if transpose is None or any(map(ad.is_undefined_primal, args[:-1])):
     raise NotImplementedError(
-      f"{stage.name} is not declared linear in that operand: see the "
+      f"{phase.name} is not declared linear in that operand: see the "
       "`transpose` argument of make_prim."
     )
   count = len(args) - 1
@@ -263,16 +263,16 @@ def forward_dce(
   """Notes the results that nothing reads, and stops saving such residuals."""
   if not any(used):
     return [False] * len(eqn.invars), None
-  stage, levels = eqn.params["stage"], eqn.params["levels"]
-  count, outvars = len(stage.call.results), eqn.outvars
+  phase, levels = eqn.params["phase"], eqn.params["levels"]
+  count, outvars = len(phase.call.results), eqn.outvars
   if not any(used[count:]):  # As under `jax.checkpoint`.
-    (stage, levels), outvars = (
-      _without_residuals(stage, levels),
+    (phase, levels), outvars = (
+      _without_residuals(phase, levels),
       outvars[:count],
     )
   unused = frozenset(i for i in range(count) if not used[i])
   params = {
-    "stage": dataclasses.replace(stage, unused=unused),
+    "phase": dataclasses.replace(phase, unused=unused),
     "levels": levels,
   }
   return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)

@@ -1,7 +1,7 @@
 """The `vmap`s around a call, kept as leading axes until it is lowered.
 
 Merging a mapped axis into the batch at once would reshape sharded arrays, and
-make XLA gather them. So the merge waits until each device has its own share.
+make XLA gather them. So the merge waits until each device has its own shard.
 """
 
 from collections.abc import Callable, Sequence

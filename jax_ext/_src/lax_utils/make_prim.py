@@ -11,7 +11,7 @@ from . import autodiff
 from . import call as call_lib
 from . import kernels as kernels_lib
 from . import primitives
-from . import stages
+from . import phases
 from . import standard
 
 
@@ -50,11 +50,11 @@ def make_prim(
   """
   op = call_lib.Definition(name, reference, tuple(kernels), sharding, transpose)
 
-  forward = primitives.define(op, stages.Forward)
+  forward = primitives.define(op, phases.Forward)
   ad.primitive_jvps[forward] = autodiff.forward_jvp
   ad.primitive_transposes[forward] = autodiff.forward_transpose
   compat.register_dce_rule(forward, autodiff.forward_dce)
-  for kind in (stages.Tangent, stages.Backward):
+  for kind in (phases.Tangent, phases.Backward):
     derivative = primitives.define(op, kind)
     ad.primitive_jvps[derivative] = autodiff.derivative_jvp
     ad.primitive_transposes[derivative] = autodiff.derivative_transpose
@@ -67,7 +67,7 @@ def make_prim(
     avals = standard.array_types(name, flat)
     call = call_lib.describe_call(op, implementation, params, tree, avals)
     call.labels  # noqa: B018  A bad rule should fail here, on any device count.
-    results = primitives.bind(stages.Forward(call, ()), (), *flat)
+    results = primitives.bind(phases.Forward(call, ()), (), *flat)
     return call.result_tree.unflatten(results)
 
   apply.__name__ = apply.__qualname__ = name

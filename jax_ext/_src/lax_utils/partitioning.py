@@ -163,7 +163,7 @@ def partitioned(
   results: Sequence[Labels],
   reduced: Sequence[Reduced] | None = None,
 ) -> FlatFunction:
-  """Makes XLA run `function` on each device's share, and not gather it all.
+  """Makes XLA run `function` on each device's shard, and not gather it all.
 
   Args:
     ctx: The lowering that this is part of.

@@ -2,6 +2,6 @@
 py_library(
     name = "layers",
     srcs = glob(["*.py"]),
-    visibility = ["//jax_ext:__subpackages__"],
+    visibility = ["//jax_ext:__pkg__"],
     deps = ["//jax_ext/_src/rnn"],
 )

@@ -33,7 +33,7 @@ class Sizes(TypedDict, total=False):
   forget_bias: float | None
 
 
-class Options(TypedDict, total=False):
+class CallOptions(TypedDict, total=False):
   """The arguments of `rnn.apply` that every layer passes on."""
 
   lengths: Any

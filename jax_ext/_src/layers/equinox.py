@@ -73,7 +73,7 @@ class _Layer(eqx.Module):
     dropout: float | None = None,
     inference: bool | None = None,
     key: jax.Array | None = None,
-    **options: Unpack[common.Options],
+    **options: Unpack[common.CallOptions],
   ) -> tuple[jax.Array, Any]:
     """Returns `(y, state)`, as `rnn.apply` does.
 

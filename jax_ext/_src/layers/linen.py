@@ -111,7 +111,7 @@ class _Layer(nn.Module):
     dropout: float | None = None,
     deterministic: bool | None = None,
     key: jax.Array | None = None,
-    **options: Unpack[common.Options],
+    **options: Unpack[common.CallOptions],
   ) -> tuple[jax.Array, Any]:
     """Returns `(y, state)`, as `rnn.apply` does.
 

@@ -1,5 +1,6 @@
 """The layers for Flax NNX."""
 
+import inspect
 from typing import Any, ClassVar, Self, Unpack
 
 from flax import nnx
@@ -13,6 +14,19 @@ from . import common
 
 def _dropout_stream(rngs: nnx.Rngs | nnx.RngStream) -> nnx.RngStream:
   return rngs["dropout"] if isinstance(rngs, nnx.Rngs) else rngs
+
+
+class _Weights(nnx.Dict):
+  """An `nnx.Dict` whose methods `nnx.tabulate` does not trace.
+
+  It wraps each public function of a class, and would recurse for ever in
+  `items`. So here they are properties that return the bound method.
+  """
+
+
+for _name, _method in inspect.getmembers(nnx.Dict, inspect.isfunction):
+  if not _name.startswith("_"):
+    setattr(_Weights, _name, property(_method.__get__))
 
 
 class _Layer(nnx.Module):
@@ -62,7 +76,7 @@ class _Layer(nnx.Module):
       self.rngs = _dropout_stream(rngs).fork()
 
   def _hold(self, params: Params) -> None:
-    self.weights = nnx.Dict(
+    self.weights = _Weights(
       {name: nnx.Param(jnp.array(w)) for name, w in params.weights.items()}
     )
 
@@ -101,7 +115,7 @@ class _Layer(nnx.Module):
     deterministic: bool | None = None,
     rngs: nnx.Rngs | nnx.RngStream | None = None,
     key: jax.Array | None = None,
-    **options: Unpack[common.Options],
+    **options: Unpack[common.CallOptions],
   ) -> tuple[jax.Array, Any]:
     """Returns `(y, state)`, as `rnn.apply` does.
 

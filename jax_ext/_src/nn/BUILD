@@ -1,7 +1,7 @@
 py_library(
     name = "nn",
     srcs = glob(["*.py"]),
-    visibility = ["//jax_ext:__subpackages__"],
+    visibility = ["//jax_ext:__pkg__"],
     deps = [
         "//jax_ext/_src:compat",
         "//jax_ext/_src/fused",

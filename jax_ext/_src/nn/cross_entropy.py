@@ -121,7 +121,7 @@ def cross_entropy(
     where: Which classes take part or, with fewer axes than `logits`, which
       examples. An example with no class has a loss of 0.
     ignore_index: Examples with this label have a loss and a gradient of 0.
-    label_smoothing: The share of the target that is spread evenly over the
+    label_smoothing: The fraction of the target that is spread evenly over the
       classes that take part, from 0 to 1. It may be traced.
     implementation: "cpu", "gpu", "xla", or None for the fastest.
   """
@@ -133,7 +133,7 @@ def cross_entropy(
     raise TypeError(f"{_OP}: labels are {labels.dtype}, but must be integers.")
   if ignore_index is not None:
     ignore_index = arguments.as_int(_OP, "ignore_index", ignore_index)
-  regions.check_share(_OP, "label_smoothing", label_smoothing)
+  regions.check_fraction(_OP, "label_smoothing", label_smoothing)
   is_off = isinstance(label_smoothing, int | float) and not label_smoothing
   return _run(
     logits,

@@ -48,6 +48,6 @@ def dropout(
     implementation: "cpu", "gpu", "xla", or None for the fastest.
   """
   x = arguments.as_array("nn.dropout", "x", x)
-  regions.check_share("nn.dropout", "rate", rate)
+  regions.check_fraction("nn.dropout", "rate", rate)
   # Here a Python number still has all its digits.
   return _run(key, x, rate, 1 - rate, implementation=implementation)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import compat
-from ..fused import api
-from ..fused import primitive
+from ..fused.frontend import api
+from ..fused.frontend import primitive
 from ..prims import arguments
 
 Axis = int | Sequence[int] | None
@@ -26,7 +26,7 @@ def compiled(*static: str) -> Callable[..., Any]:
 @functools.cache
 def region(function: Callable[..., Any], implementation: Any) -> Any:
   name = function.__name__.removeprefix("_")
-  options = primitive.Options(name, name, implementation)
+  options = primitive.RegionOptions(name, name, implementation)
   return api.make_region(function, options, strict=False)
 
 
@@ -78,7 +78,7 @@ def is_trailing(axes: Sequence[int], shape: Sequence[int]) -> bool:
   return all(n == 1 or i in axes for i, n in enumerate(shape) if i > first)
 
 
-def check_share(op: str, name: str, value: Any) -> None:
+def check_fraction(op: str, name: str, value: Any) -> None:
   """Checks for one number from 0 to 1, as far as it is known."""
   is_number = isinstance(value, int | float)
   shape = () if is_number else arguments.as_array(op, name, value).shape

@@ -6,7 +6,7 @@ py_library(
         "cpu.py",
         "window.py",
     ],
-    visibility = ["//jax_ext:__subpackages__"],
+    visibility = ["//jax_ext:__pkg__", "//jax_ext/_src/codegen:__pkg__", "//jax_ext/_src/nn:__pkg__"],
     deps = [
         "//jax_ext/_src:native",
         "//jax_ext/_src/lax_utils",
@@ -24,7 +24,7 @@ py_library(
         ],
     ),
     visibility = [
-        "//jax_ext:__subpackages__",
+        "//jax_ext:__pkg__", "//jax_ext/_src/codegen:__pkg__", "//jax_ext/_src/nn:__pkg__",
         "//tests:__subpackages__",
     ],
     deps = [":lowerings"],

@@ -107,7 +107,7 @@ class Architecture:
 
   @property
   def output_size(self) -> int:
-    """The width of `h`, and of one direction's share of `y`."""
+    """The width of `h`, and of one direction's part of `y`."""
     return self.proj_size or self.hidden_size
 
   def describe(self, reverse: bool) -> str:

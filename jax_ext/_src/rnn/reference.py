@@ -22,7 +22,7 @@ def affine(x: _Array, weight: _Array, bias: _Array | None, spec: Spec) -> Any:
 def _step(
   w: Weights, from_x: _Array, state: Any, spec: Spec
 ) -> tuple[_Array, _Array | None]:
-  """Returns the next state, given the input's share of the gates."""
+  """Returns the next state, given the input's term of the gates."""
   h, c = state
 
   def from_state(value: _Array, rows: slice = slice(None)) -> _Array:

@@ -14,12 +14,12 @@ from ..codegen import jaxprs
 from ..codegen.loop import CARRY
 from ..codegen.loop import Loop
 from ..codegen.loop import loop_of
-from ..codegen.loop import Options
+from ..codegen.loop import LoopOptions
 from ..codegen.loop import params_of
 from ..codegen.loop import scan_p
-from ..lax_utils.stages import is_inexact
-from ..lax_utils.stages import pick
-from ..lax_utils.stages import place
+from ..lax_utils.phases import is_inexact
+from ..lax_utils.phases import pick
+from ..lax_utils.phases import place
 from . import blocking
 from . import derive
 from . import primitive
@@ -116,7 +116,7 @@ def _jvp(
 
 def _linearize_in_blocks(
   loop: Loop,
-  options: Options,
+  options: LoopOptions,
   length: int,
   joint: _Joint,
   primals: Sequence[Any],

@@ -17,7 +17,7 @@ from ..codegen import jaxprs
 from ..codegen import machine
 from ..codegen.loop import Kind
 from ..codegen.loop import Loop
-from ..codegen.loop import Options
+from ..codegen.loop import LoopOptions
 from . import derive
 from . import primitive
 from . import residuals
@@ -48,7 +48,7 @@ def _work(eqn: core.JaxprEqn) -> float:
   return size * (0 if name in _FREE else 1 if name in _CHEAP else 10)
 
 
-def block_length(now: Loop, options: Options) -> int | None:
+def block_length(now: Loop, options: LoopOptions) -> int | None:
   """Returns how many steps should share what `now` saves at each, or None."""
   if options.is_block or options.implementation == "gpu":
     return None
@@ -72,7 +72,7 @@ def _reshaped(x: Any, axis: int, old: int, new: Sequence[int]) -> Any:
 
 
 def in_blocks(
-  loop: Loop, options: Options, length: int, operands: Sequence[Any]
+  loop: Loop, options: LoopOptions, length: int, operands: Sequence[Any]
 ) -> list[Any]:
   """Returns the loop's results, from a loop over loops of `length` steps."""
   count = loop.length // length

@@ -15,7 +15,7 @@ from ..codegen.loop import Loop
 from ..codegen.loop import Port
 from ..codegen.loop import STEPWISE
 from ..codegen.loop import WHOLE
-from ..lax_utils.stages import pick
+from ..lax_utils.phases import pick
 from . import residuals
 
 Flags = Sequence[bool]

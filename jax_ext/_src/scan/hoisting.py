@@ -21,7 +21,7 @@ from ..codegen.loop import Kind
 from ..codegen.loop import Loop
 from ..codegen.loop import STEPWISE
 from ..codegen.loop import WHOLE
-from ..lax_utils.stages import pick
+from ..lax_utils.phases import pick
 from . import reference
 
 # The sum of their results over time is their result on the sums of operands.

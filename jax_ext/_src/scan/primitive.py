@@ -17,7 +17,7 @@ from ..codegen.gpu import pipeline as gpu_pipeline
 from ..codegen.loop import Kind
 from ..codegen.loop import Loop
 from ..codegen.loop import loop_of
-from ..codegen.loop import Options
+from ..codegen.loop import LoopOptions
 from ..codegen.loop import params_of
 from ..codegen.loop import scan_p
 from ..lax_utils import ffi
@@ -32,7 +32,7 @@ from . import reference
 _NO_HOISTING = ("cpu",)
 
 
-def bind(loop: Loop, options: Options, operands: Sequence[Any]) -> list[Any]:
+def bind(loop: Loop, options: LoopOptions, operands: Sequence[Any]) -> list[Any]:
   if not loop.results:
     return []
   return scan_p.bind(*operands, **params_of(loop, options))
@@ -51,7 +51,7 @@ def _result_types(*_: Any, **params: Any) -> list[Any]:
 
 @functools.partial(compat.cache, size=programs.CACHE_SIZE)
 def _executable(
-  flat: programs.FlatLoop, options: Options
+  flat: programs.FlatLoop, options: LoopOptions
 ) -> Callable[..., Any]:
   def scan(*operands: Any) -> list[Any]:
     return bind(flat.loop, options, operands)
@@ -82,12 +82,12 @@ def _run(
   return devices.run(ctx, runner, program, ctx.avals_out, *args)
 
 
-def _cpu_declines(loop: Loop, options: Options) -> str | None:
+def _cpu_declines(loop: Loop, options: LoopOptions) -> str | None:
   del options  # Slow loops were left to XLA when they were traced.
   return machine.unavailable() or programs.obstacle(loop)
 
 
-def _gpu_declines(loop: Loop, options: Options) -> str | None:
+def _gpu_declines(loop: Loop, options: LoopOptions) -> str | None:
   return (
     machine.llvm_unavailable()
     or programs.obstacle(loop, platform="cuda")
@@ -117,7 +117,7 @@ KERNELS = (
 
 
 def choose(
-  loop: Loop, options: Options, target: kernels.Target
+  loop: Loop, options: LoopOptions, target: kernels.Target
 ) -> kernels.Choice:
   def objection(kernel: kernels.Kernel) -> str | None:
     assert kernel.declines

@@ -17,7 +17,7 @@ from ..codegen.loop import params_of
 from ..codegen.loop import scan_p
 from ..diagnostics import FusionError
 from ..lax_utils import kernels
-from ..lax_utils.stages import place
+from ..lax_utils.phases import place
 from . import autodiff  # noqa: F401 - Registers rules.
 from . import batching  # noqa: F401 - Registers a rule.
 from . import casts

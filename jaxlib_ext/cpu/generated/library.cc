@@ -17,7 +17,7 @@ constexpr int64_t kListedRows = 256;
 
 // Calls `body` on parts of [0, size), on as many workers as `products` pay for.
 template <typename Body>
-void Share(const Library& library, int64_t products, int64_t size,
+void SplitAmongTeam(const Library& library, int64_t products, int64_t size,
            int64_t grain, const Body& body) {
   const int64_t workers = library.team ? library.team->size() : 1;
   const int64_t tasks =
@@ -69,7 +69,7 @@ template <typename T>
 void PackWeights(const Library& library, const Product& p) {
   RightMatrix<T> right = Right<T>(p);
   right.packed = static_cast<T*>(p.result.data);
-  Share(library, kMemoryBoundRows * p.short_side * p.columns, right.columns,
+  SplitAmongTeam(library, kMemoryBoundRows * p.short_side * p.columns, right.columns,
         TileColumns<T>(), [&](Range columns) { Pack(right, columns); });
 }
 
@@ -83,7 +83,7 @@ void MultiplyRows(const Library& library, const Product& p) {
   const int64_t run = stride < 0 ? p.inner : rows;
   const int64_t products =
       std::max(rows, kMemoryBoundRows) * p.short_side * p.columns;
-  Share(library, products, p.columns, TileColumns<T>(), [&](Range columns) {
+  SplitAmongTeam(library, products, p.columns, TileColumns<T>(), [&](Range columns) {
     const T* list[kListedRows];
     for (int64_t start = 0; start < rows; start += run) {
       const int64_t blocks = CeilDiv(run, kListedRows);
@@ -130,12 +130,12 @@ void AccumulateOuterProducts(const Library& library, const Product& p) {
   constexpr int64_t kStride = kListedRows + 64 / sizeof(T);
   const int64_t depth = p.outer * p.inner;
   const int64_t products = depth * p.short_side * p.columns;
-  Share(library, products, p.short_side, kTileRows, [&](Range share) {
+  SplitAmongTeam(library, products, p.short_side, kTileRows, [&](Range own) {
     alignas(64) T transposed[kBlockRows * kStride];
     const T* left[kListedRows];
     const T* right_rows[kListedRows];
     const int64_t passes = CeilDiv(depth, kListedRows);
-    const int64_t blocks = CeilDiv(share.size(), kBlockRows);
+    const int64_t blocks = CeilDiv(own.size(), kBlockRows);
     for (int64_t pass = 0; pass < passes; ++pass) {
       const Range terms = Part(depth, passes, pass);
       ListRows(p, p.left, terms, left);
@@ -144,8 +144,8 @@ void AccumulateOuterProducts(const Library& library, const Product& p) {
                                             p.columns, 0);
       right.row_pointers = right_rows;
       for (int64_t block = 0; block < blocks; ++block) {
-        const Range part = Part(share.size(), blocks, block, kTileRows);
-        const Range rows = {share.begin + part.begin, share.begin + part.end};
+        const Range part = Part(own.size(), blocks, block, kTileRows);
+        const Range rows = {own.begin + part.begin, own.begin + part.end};
         const Table<T> table = {transposed, kStride};
         TransposeListed<T, kBlockRows>(left, terms.size(), RowStride(p, p.left),
                                        rows, table);

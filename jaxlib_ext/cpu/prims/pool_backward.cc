@@ -250,8 +250,8 @@ bool BackwardOf(Team& team, const PoolShape& s, const void* offsets,
   }
   const Distances distances(s);
   const Boxes boxes(s);
-  const int64_t share = RoundUp(boxes.MaxElements() + 1, 16);
-  const Scratch scratch(team.size() * share * sizeof(Computed<S>));
+  const int64_t per_worker = RoundUp(boxes.MaxElements() + 1, 16);
+  const Scratch scratch(team.size() * per_worker * sizeof(Computed<S>));
   auto* const sums = static_cast<Computed<S>*>(scratch.data());
   if (!distances.ok() || sums == nullptr) return false;
   ParallelRanges(team, boxes.Count(), boxes.MaxElements(),
@@ -259,7 +259,7 @@ bool BackwardOf(Team& team, const PoolShape& s, const void* offsets,
                    for (int64_t i = range.begin; i < range.end; ++i) {
                      VisitOffsets(s, offsets, [&](const auto* typed) {
                        ScatterBox(s, boxes[i], distances, typed, values,
-                                  sums + worker * share, x);
+                                  sums + worker * per_worker, x);
                      });
                    }
                  });

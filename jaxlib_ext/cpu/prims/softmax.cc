@@ -212,9 +212,9 @@ bool ForwardOf(Team& team, const SoftmaxInput& in, T* max, T* sum) {
 }
 
 template <class D, class V = hn::Vec<D>>
-HWY_INLINE V Gradient(D d, V x, V max, V share, V d_sum) {
+HWY_INLINE V Gradient(D d, V x, V max, V per_tie, V d_sum) {
   return hn::MulAdd(Weight(d, x, max), d_sum,
-                    hn::IfThenElseZero(hn::Eq(x, max), share));
+                    hn::IfThenElseZero(hn::Eq(x, max), per_tie));
 }
 
 template <typename S, typename T = Computed<S>>
@@ -228,10 +228,10 @@ void BackwardRow(const S* x, int64_t length, T max, T d_peak, T d_sum, S* dx) {
   }
   ties += hn::CountTrue(d, hn::And(hn::FirstN(d, length - i),
                                    hn::Eq(Read(d, x + i, length - i), top)));
-  const auto share = hn::Set(d, d_peak / ties), scale = hn::Set(d, d_sum);
+  const auto per_tie = hn::Set(d, d_peak / ties), scale = hn::Set(d, d_sum);
   for (i = 0; i < length; i += kLanes) {
     const auto v = Read(d, x + i, length - i);
-    Write(d, Gradient(d, v, top, share, scale), dx + i, length - i);
+    Write(d, Gradient(d, v, top, per_tie, scale), dx + i, length - i);
   }
 }
 
@@ -242,7 +242,7 @@ void BackwardColumns(const S* x, int64_t rows, int64_t stride, int64_t columns,
   const hn::RebindToSigned<decltype(d)> di;
   constexpr int64_t kLanes = hn::MaxLanes(d);
   HWY_ALIGN hn::TFromD<decltype(di)> ties[kTileColumns];
-  HWY_ALIGN T shares[kTileColumns];
+  HWY_ALIGN T per_tie[kTileColumns];
   std::fill_n(ties, RoundUp(columns, kLanes), 0);
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t c = 0; c < columns; c += kLanes) {
@@ -255,14 +255,14 @@ void BackwardColumns(const S* x, int64_t rows, int64_t stride, int64_t columns,
   for (int64_t c = 0; c < columns; c += kLanes) {
     hn::Store(hn::Div(Read(d, d_peak + c, columns - c),
                       hn::ConvertTo(d, hn::Load(di, ties + c))),
-              d, shares + c);
+              d, per_tie + c);
   }
   for (int64_t row = 0; row < rows; ++row, x += stride, dx += stride) {
     for (int64_t c = 0; c < columns; c += kLanes) {
       const int64_t n = columns - c;
       Write(d,
             Gradient(d, Read(d, x + c, n), Read(d, max + c, n),
-                     hn::Load(d, shares + c), Read(d, d_sum + c, n)),
+                     hn::Load(d, per_tie + c), Read(d, d_sum + c, n)),
             dx + c, n);
     }
   }

@@ -1,9 +1,11 @@
 #ifndef JAXLIB_EXT_CPU_RNN_ARENA_H_
 #define JAXLIB_EXT_CPU_RNN_ARENA_H_
 
+#include <sanitizer/asan_interface.h>
+
+#include <cassert>
 #include <cstdint>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "jaxlib_ext/common/int_math.h"
@@ -27,8 +29,9 @@ class Arena {
 
   // `*array` must stay where it is until Allocate has set it.
   void Request(T** array, int64_t size) {
-    requests_.emplace_back(array, size_);
-    size_ += RoundUp(size, 64 / sizeof(T));
+    assert(size >= 0 && !scratch_);
+    requests_.push_back({array, size_, size});
+    size_ += RoundUp(size, kLine) + kGap;
   }
 
   void Request(Table<T>* table, int64_t rows, int64_t width) {
@@ -39,12 +42,30 @@ class Arena {
   [[nodiscard]] bool Allocate() {
     T* base = static_cast<T*>(scratch_.emplace(size_ * sizeof(T)).data());
     if (base == nullptr) return false;
-    for (const auto& [array, offset] : requests_) *array = base + offset;
+    assert(reinterpret_cast<uintptr_t>(base) % 64 == 0);
+    for (const auto& [array, offset, size] : requests_) {
+      *array = base + offset;
+      ASAN_POISON_MEMORY_REGION(*array + RoundUp(size, kLine), kGap * sizeof(T));
+    }
     return true;
   }
 
  private:
-  std::vector<std::pair<T**, int64_t>> requests_;
+  static constexpr int64_t kLine = 64 / sizeof(T);
+  // AddressSanitizer sees an overrun only if it lands between two arrays.
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int64_t kGap = 4 * kLine;
+#else
+  static constexpr int64_t kGap = 0;
+#endif
+
+  struct Place {
+    T** array;
+    int64_t offset;
+    int64_t size;
+  };
+
+  std::vector<Place> requests_;
   int64_t size_ = 0;
   std::optional<Scratch> scratch_;
 };

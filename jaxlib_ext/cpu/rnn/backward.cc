@@ -1,4 +1,4 @@
-// Run by run from the top, and in each against time, a chunk at a time. Only
+// One pseudo-layer at a time from the top, and in each against time, a chunk at a time. Only
 // the gates' and the state's gradients are sequential: those of the input and
 // the weights are large products over the chunk.
 
@@ -14,16 +14,16 @@
 namespace jax_ext::cpu::rnn {
 namespace {
 
-// Where one run's gradients come from and go to.
+// Where one pseudo-layer's gradients come from and go to.
 struct Flow {
-  int64_t run;
+  int64_t pseudo_layer;
   Source dy;  // With no data, zeros.
   LayerInput input;
   Sink dx;     // May have no data.
-  Source sum;  // If it has data, the other direction's share of dx.
+  Source sum;  // If it has data, the other direction's term of dx.
 };
 
-// What one share needs for a chunk.
+// What one slice needs for a chunk.
 template <typename T>
 struct Workspace {
   LeftMatrix<T> Field(Range entries, int64_t field) const {
@@ -58,7 +58,7 @@ class BackwardPass {
         plan_(MakePlan(
             problem, want_weights_ ? Job::kBackwardWithWeights : Job::kBackward,
             team_.size())),
-        workspaces_(plan_.shares.size()),
+        workspaces_(plan_.slices.size()),
         sums_(problem, plan_) {}
 
   bool Run() {
@@ -77,10 +77,10 @@ class BackwardPass {
       const Sink wide = buffer ? Sink::Dense(s_, buffer, p_.dtype, width) : dx;
       const Source written = Source::Dense(s_, wide.data, wide.dtype, width);
       const LayerInput input = LayerInput::Saved(p_, saved_, layer);
-      const int64_t run = layer * s_.directions();
-      RunOne({run, dy, input, wide, {}});
+      const int64_t pseudo_layer = layer * s_.directions();
+      RunOne({pseudo_layer, dy, input, wide, {}});
       if (s_.bidirectional) {
-        RunOne({run + 1, dy.Shifted(s_.output()), input, layer > 0 ? wide : dx,
+        RunOne({pseudo_layer + 1, dy.Shifted(s_.output()), input, layer > 0 ? wide : dx,
                 written});
       }
       dy = written;
@@ -133,7 +133,7 @@ class BackwardPass {
   }
 
   void RunOne(const Flow& flow) {
-    const Weights& given = p_.weights[flow.run];
+    const Weights& given = p_.weights[flow.pseudo_layer];
     input_.data = given.ih;
     input_.columns = input_.stride = s_.layer_input(flow.input.layer);
     recurrent_.data = given.hh;
@@ -147,13 +147,13 @@ class BackwardPass {
     }
     PackAll(team_, to_pack);
 
-    if (want_weights_) sums_.Begin(flow.run, gradients_.weights[flow.run]);
-    ForEachGroup(team_, plan_, [&](int64_t share, Range rows, Crew& crew) {
+    if (want_weights_) sums_.Begin(flow.pseudo_layer, gradients_.weights[flow.pseudo_layer]);
+    ForEachGroup(team_, plan_, [&](int64_t slice, Range rows, Crew& crew) {
       Team& team = crew.team();
-      Workspace<T>& work = workspaces_[share];
-      work.initial.Load(flow.run, rows, p_.h, p_.c);
-      work.gradients.Load(flow.run, rows, cotangents_.h, cotangents_.c);
-      Walk walk(p_, flow.run, Walk::kGradients, rows, plan_.chunk_entries);
+      Workspace<T>& work = workspaces_[slice];
+      work.initial.Load(flow.pseudo_layer, rows, p_.h, p_.c);
+      work.gradients.Load(flow.pseudo_layer, rows, cotangents_.h, cotangents_.c);
+      Walk walk(p_, flow.pseudo_layer, Walk::kGradients, rows, plan_.chunk_entries);
       while (walk.Next()) {
         if (const int64_t entries = walk.entries().size(); entries > 0) {
           Gather(team, work, walk.entries(), flow);
@@ -161,7 +161,7 @@ class BackwardPass {
           RunSteps(team, work, walk);
           if (want_weights_) {
             sums_.Add(
-                team, share,
+                team, slice,
                 {entries, work.records, work.inputs, work.previous.data()});
           }
           if (flow.dx.data) InputGradient(team, work, walk.entries(), flow);
@@ -177,12 +177,12 @@ class BackwardPass {
   // inputs.
   void Gather(Team& team, Workspace<T>& work, const std::vector<Entry>& entries,
               const Flow& flow) {
-    const Source saved = Source::Saved(p_, saved_, flow.run);
-    const int64_t first = flow.run % s_.directions() * s_.output();
+    const Source saved = Source::Saved(p_, saved_, flow.pseudo_layer);
+    const int64_t first = flow.pseudo_layer % s_.directions() * s_.output();
     const int64_t width = s_.output() + s_.layer_input(flow.input.layer);
     ForEachRow(team, entries.size(), width, [&](int64_t i) {
       const Entry& entry = entries[i];
-      const int64_t step = PreviousStep(p_, flow.run, entry.row, entry.step);
+      const int64_t step = PreviousStep(p_, flow.pseudo_layer, entry.row, entry.step);
       work.saved[i] = static_cast<const T*>(saved.At(entry));
       work.previous[i] = step < 0
                              ? work.initial.Outside(step, entry.row)
@@ -200,14 +200,14 @@ class BackwardPass {
     });
   }
 
-  // Completes the gradient of the previous h with its share through W_hh.
+  // Completes the gradient of the previous h with its term through W_hh.
   void Propagate(Workspace<T>& work, Range entries, Range units) {
     const Table<T> dh = work.records.From(entries.begin);
     Multiply(work.Field(entries, r_.gates), recurrent_, units,
              s_.is_gru() ? ResultMatrix<T>::Accumulate(dh)
                          : ResultMatrix<T>::Overwrite(dh));
     if (s_.cell == Cell::kGru) {
-      Multiply(work.Field(entries, r_.extra), candidate_, units,
+      Multiply(work.Field(entries, r_.candidate_from_h()), candidate_, units,
                ResultMatrix<T>::Accumulate(dh));
     }
   }
@@ -233,7 +233,7 @@ class BackwardPass {
     const auto recur = [&](int64_t step, int64_t task) {
       const Range units = first.Columns(task);
       const Range before = walk.EntriesOfTask(step - 1, first, task);
-      Fetch(first, work.Field(before, r_.extra), r_.dy - r_.extra);
+      Fetch(first, work.Field(before, r_.state_width()), r_.dy - r_.state_width());
       Propagate(work, before, units);
       const BackwardBlock<T> block =
           block_of(walk.EntriesOfTask(step, first, task), units);
@@ -280,15 +280,15 @@ class BackwardPass {
   const Gradients& gradients_;
   const bool want_weights_;
   Team team_;
-  const Plan plan_;
+  const WorkPlan plan_;
   Arena<T> arena_;
   std::vector<Workspace<T>> workspaces_;
   WeightSums<T> sums_;
-  // The current run's weights.
+  // The current pseudo-layer's weights.
   RightMatrix<T> input_, recurrent_, candidate_, projection_;
   // The gradients of the outputs of alternate layers.
   T* between_[2] = {};
-  // The first direction's share of dx, where x's dtype would round it.
+  // The first direction's term of dx, where x's dtype would round it.
   T* first_dx_ = nullptr;
 };
 

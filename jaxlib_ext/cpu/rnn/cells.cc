@@ -130,14 +130,14 @@ struct Forward {
       const auto news = gated(0, e);
       const auto f = keep(r.gate(1), Sigmoid(d, sum(1)));
       const auto c = put(r.c, MulAdd(f, u.Get(previous + r.c), news));
-      put(kPass == Pass::kLstm ? 0 : r.extra, gated(3, TanhDividend(d, c)));
+      put(kPass == Pass::kLstm ? 0 : r.inner_operand(), gated(3, TanhDividend(d, c)));
     } else if constexpr (kPass == Pass::kGru) {
       const auto reset = keep(r.gate(0), Sigmoid(d, sum(0)));
       const auto z = keep(r.gate(1), Sigmoid(d, sum(1)));
-      const auto candidate = MulAdd(reset, keep(r.extra, state(2)), input(2));
+      const auto candidate = MulAdd(reset, keep(r.candidate_from_h(), state(2)), input(2));
       blend(z, keep(r.gate(2), Tanh(d, candidate)));
     } else if constexpr (kPass == Pass::kGruResetGate) {
-      put(r.extra, keep(r.gate(0), Sigmoid(d, sum(0))) * u.Get(previous));
+      put(r.inner_operand(), keep(r.gate(0), Sigmoid(d, sum(0))) * u.Get(previous));
       put(r.gate(1), Sigmoid(d, sum(1)));
     } else if constexpr (kPass == Pass::kGruCandidate) {
       blend(u.Get(record + r.gate(1)),
@@ -197,7 +197,7 @@ struct Backward {
     };
     if constexpr (kPass == Pass::kGruResetGate ||
                   kPass == Pass::kProjectedLstm) {
-      put(r.extra, saved(r.extra));
+      put(r.inner_operand(), saved(r.inner_operand()));
     }
     if constexpr (kPass == Pass::kGruResetGate) {
       const auto reset = saved(r.gate(0)), inner = own(r.inner);
@@ -224,8 +224,8 @@ struct Backward {
       put(0, dh * z);
       if constexpr (kPass == Pass::kGru) {
         const auto reset = saved(r.gate(0));
-        put(r.gate(0), dn * saved(r.extra) * SigmoidSlope(d, reset));
-        put(r.extra, dn * reset);
+        put(r.gate(0), dn * saved(r.candidate_from_h()) * SigmoidSlope(d, reset));
+        put(r.candidate_from_h(), dn * reset);
       }
     } else if constexpr (kPass == Pass::kTanh) {
       put(r.gates, dh * TanhSlope(d, saved(0)));

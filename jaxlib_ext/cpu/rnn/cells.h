@@ -14,7 +14,7 @@ namespace jax_ext::cpu::rnn {
 
 enum class Pass {
   kLstm,
-  kProjectedLstm,  // Leaves h in `extra`, and finds its gradient in `inner`.
+  kProjectedLstm,  // Leaves h in `inner_operand`, and finds its gradient in `inner`.
   kGru,
   // A GRU that resets before the product needs all of r before that product.
   kGruResetGate,
@@ -75,7 +75,7 @@ struct BackwardBlock {
 };
 
 // Writes the gradients of the gates' sums. It leaves in `h` and `c` the
-// previous state's gradient, but for the share through the weights.
+// previous state's gradient, but for the term through the weights.
 template <typename T>
 void DifferentiateGates(Pass pass, const BackwardBlock<T>& block);
 

@@ -13,13 +13,13 @@
 namespace jax_ext::cpu::rnn {
 namespace {
 
-// What one stage of one share needs for a chunk.
+// What one station of one slice needs for a chunk.
 template <typename T>
 struct Workspace {
-  std::vector<States<T>> states;  // For each run that is under way.
+  std::vector<States<T>> states;  // For each pseudo-layer that is under way.
   // By entry.
   Table<T> inputs;
-  Table<T> arriving[2];  // From the stage below, for alternate chunks.
+  Table<T> arriving[2];  // From the station below, for alternate chunks.
   Table<T> from_input;
   Table<T> unsaved_records;
   std::vector<T*> records;
@@ -38,8 +38,8 @@ class ForwardPass {
         results_(results),
         team_(pool),
         plan_(MakePlan(problem, Job::kForward, team_.size())),
-        weights_(s_.runs()),
-        workspaces_(plan_.shares.size() * plan_.stages) {}
+        weights_(s_.pseudo_layers()),
+        workspaces_(plan_.slices.size() * plan_.stations) {}
 
   bool Run() {
     if (plan_.short_steps) team_.ShunCrowds();
@@ -52,13 +52,13 @@ class ForwardPass {
     }
     if (results_.saved) {
       AdviseHugePages(results_.saved,
-                      s_.runs() * positions * r_.saved_width * sizeof(T));
+                      s_.pseudo_layers() * positions * r_.saved_width * sizeof(T));
     }
-    ForEachGroup(team_, plan_, [&](int64_t share, Range rows, Crew& crew) {
-      Workspace<T>* work = &workspaces_[share * plan_.stages];
+    ForEachGroup(team_, plan_, [&](int64_t slice, Range rows, Crew& crew) {
+      Workspace<T>* work = &workspaces_[slice * plan_.stations];
       if (s_.bidirectional) {
         RunBidirectional(crew, work, rows, y);
-      } else if (plan_.stages > 1) {
+      } else if (plan_.stations > 1) {
         RunPipeline(crew, work, rows, y);
       } else {
         RunStack(crew.team(), *work, rows, {0, s_.layers}, LayerInput::X(p_),
@@ -66,8 +66,8 @@ class ForwardPass {
       }
     });
     if (y.data) ZeroSkippedSteps(team_, p_, y, s_.layer_output());
-    for (int64_t run = 0; results_.saved && run < s_.runs(); ++run) {
-      ZeroSkippedSteps(team_, p_, Sink::Saved(p_, results_.saved, run),
+    for (int64_t pseudo_layer = 0; results_.saved && pseudo_layer < s_.pseudo_layers(); ++pseudo_layer) {
+      ZeroSkippedSteps(team_, p_, Sink::Saved(p_, results_.saved, pseudo_layer),
                        r_.saved_width);
     }
     return true;
@@ -76,17 +76,17 @@ class ForwardPass {
  private:
   bool Prepare() {
     std::vector<const RightMatrix<T>*> to_pack;
-    for (int64_t run = 0; run < s_.runs(); ++run) {
-      weights_[run].Request(arena_, p_, plan_, run, to_pack);
+    for (int64_t pseudo_layer = 0; pseudo_layer < s_.pseudo_layers(); ++pseudo_layer) {
+      weights_[pseudo_layer].Request(arena_, p_, plan_, pseudo_layer, to_pack);
     }
     const int64_t entries = plan_.chunk_entries;
     const int64_t sums = weights_[0].input.columns;
     for (Workspace<T>& work : workspaces_) {
       work.states.resize(s_.bidirectional ? 1
-                                          : CeilDiv(s_.layers, plan_.stages));
+                                          : CeilDiv(s_.layers, plan_.stations));
       for (States<T>& states : work.states) states.Request(arena_, s_, plan_);
       arena_.Request(&work.inputs, entries, s_.widest_input());
-      if (plan_.stages > 1 && !s_.bidirectional) {
+      if (plan_.stations > 1 && !s_.bidirectional) {
         for (Table<T>& table : work.arriving)
           arena_.Request(&table, entries, s_.output());
       }
@@ -109,8 +109,8 @@ class ForwardPass {
     if (!arena_.Allocate()) return false;
 
     PackAll(team_, to_pack);
-    for (int64_t run = 0; run < s_.runs(); ++run) {
-      weights_[run].LoadBiases(p_, run);
+    for (int64_t pseudo_layer = 0; pseudo_layer < s_.pseudo_layers(); ++pseudo_layer) {
+      weights_[pseudo_layer].LoadBiases(p_, pseudo_layer);
     }
     return true;
   }
@@ -125,9 +125,9 @@ class ForwardPass {
                               : Sink::Dense(s_, between_[layer % 2], p_.dtype,
                                             s_.layer_output());
       crew.leaders().ParallelFor(2, [&](int64_t direction, int) {
-        const int64_t run = 2 * layer + direction,
-                      stage = direction % plan_.stages;
-        RunStack(crew.team(stage), work[stage], rows, {run, run + 1}, input,
+        const int64_t pseudo_layer = 2 * layer + direction,
+                      station = direction % plan_.stations;
+        RunStack(crew.team(station), work[station], rows, {pseudo_layer, pseudo_layer + 1}, input,
                  output.Shifted(direction * s_.output()));
       });
       if (results_.saved) {
@@ -140,59 +140,59 @@ class ForwardPass {
     }
   }
 
-  // Takes each chunk up through `runs`, which go in one direction, so that no
+  // Takes each chunk up through `pseudo_layers`, which go in one direction, so that no
   // output but the last is ever stored whole. `output` may have no data.
-  void RunStack(Team& team, Workspace<T>& work, Range rows, Range runs,
+  void RunStack(Team& team, Workspace<T>& work, Range rows, Range pseudo_layers,
                 const LayerInput& input, const Sink& output) {
-    LoadStates(work, rows, runs);
-    Walk walk(p_, runs.begin, Walk::kStates, rows, plan_.chunk_entries);
+    LoadStates(work, rows, pseudo_layers);
+    Walk walk(p_, pseudo_layers.begin, Walk::kStates, rows, plan_.chunk_entries);
     while (walk.Next()) {
       LoadInputs(team, work, walk, input);
-      TakeChunkUp(team, work, walk, runs, work.inputs);
+      TakeChunkUp(team, work, walk, pseudo_layers, work.inputs);
       Output(team, work, walk.entries(), output);
     }
-    StoreStates(work, runs);
+    StoreStates(work, pseudo_layers);
   }
 
-  // Each stage has some layers, and works on the chunk before that of the stage
+  // Each station has some layers, and works on the chunk before that of the station
   // below.
   void RunPipeline(Crew& crew, Workspace<T>* work, Range rows, const Sink& y) {
-    const int stages = plan_.stages;
+    const int stations = plan_.stations;
     const Walk start(p_, 0, Walk::kStates, rows, plan_.chunk_entries);
     int64_t chunks = 0;
     for (Walk walk = start; walk.Next();) ++chunks;
-    std::vector<Walk> walks(stages, start);
-    const auto advance = [&](int64_t phase, int64_t stage) {
-      const int64_t chunk = phase - stage;
+    std::vector<Walk> walks(stations, start);
+    const auto advance = [&](int64_t phase, int64_t station) {
+      const int64_t chunk = phase - station;
       if (chunk < 0 || chunk >= chunks) return;
-      Team& team = crew.team(stage);
-      Workspace<T>& own = work[stage];
-      Walk& walk = walks[stage];
-      const Range runs = Part(s_.layers, stages, stage);
+      Team& team = crew.team(station);
+      Workspace<T>& own = work[station];
+      Walk& walk = walks[station];
+      const Range pseudo_layers = Part(s_.layers, stations, station);
       walk.Next();
-      if (chunk == 0) LoadStates(own, rows, runs);
-      if (stage == 0) LoadInputs(team, own, walk, LayerInput::X(p_));
-      TakeChunkUp(team, own, walk, runs,
-                  stage == 0 ? own.inputs : own.arriving[chunk % 2]);
-      if (stage + 1 < stages) {
-        HandOn(team, own, walk.entries(), runs.end - 1,
-               work[stage + 1].arriving[chunk % 2]);
+      if (chunk == 0) LoadStates(own, rows, pseudo_layers);
+      if (station == 0) LoadInputs(team, own, walk, LayerInput::X(p_));
+      TakeChunkUp(team, own, walk, pseudo_layers,
+                  station == 0 ? own.inputs : own.arriving[chunk % 2]);
+      if (station + 1 < stations) {
+        HandOn(team, own, walk.entries(), pseudo_layers.end - 1,
+               work[station + 1].arriving[chunk % 2]);
       } else {
         Output(team, own, walk.entries(), y);
       }
-      if (chunk + 1 == chunks) StoreStates(own, runs);
+      if (chunk + 1 == chunks) StoreStates(own, pseudo_layers);
     };
-    crew.leaders().ParallelPhases(chunks + stages - 1, stages, advance);
+    crew.leaders().ParallelPhases(chunks + stations - 1, stations, advance);
   }
 
-  void LoadStates(Workspace<T>& work, Range rows, Range runs) {
-    for (int64_t i = 0; i < runs.size(); ++i) {
-      work.states[i].Load(runs.begin + i, rows, p_.h, p_.c);
+  void LoadStates(Workspace<T>& work, Range rows, Range pseudo_layers) {
+    for (int64_t i = 0; i < pseudo_layers.size(); ++i) {
+      work.states[i].Load(pseudo_layers.begin + i, rows, p_.h, p_.c);
     }
   }
 
-  void StoreStates(const Workspace<T>& work, Range runs) {
-    for (int64_t i = 0; i < runs.size(); ++i) {
+  void StoreStates(const Workspace<T>& work, Range pseudo_layers) {
+    for (int64_t i = 0; i < pseudo_layers.size(); ++i) {
       work.states[i].Store(results_.h, results_.c);
     }
   }
@@ -204,41 +204,41 @@ class ForwardPass {
                [&](int64_t i) { input.Load(p_, entries, i, work.inputs[i]); });
   }
 
-  // Leaves the last run's records in `work`.
-  void TakeChunkUp(Team& team, Workspace<T>& work, const Walk& walk, Range runs,
+  // Leaves the last pseudo-layer's records in `work`.
+  void TakeChunkUp(Team& team, Workspace<T>& work, const Walk& walk, Range pseudo_layers,
                    Table<T> inputs) {
     const std::vector<Entry>& entries = walk.entries();
-    for (int64_t run = runs.begin; run < runs.end; ++run) {
-      if (run > runs.begin) {
+    for (int64_t pseudo_layer = pseudo_layers.begin; pseudo_layer < pseudo_layers.end; ++pseudo_layer) {
+      if (pseudo_layer > pseudo_layers.begin) {
         inputs = work.inputs;
-        HandOn(team, work, entries, run - 1, inputs);
+        HandOn(team, work, entries, pseudo_layer - 1, inputs);
       }
-      States<T>& states = work.states[run - runs.begin];
-      PlaceRecords(work, entries, run);
+      States<T>& states = work.states[pseudo_layer - pseudo_layers.begin];
+      PlaceRecords(work, entries, pseudo_layer);
       states.Link(walk, work.records, work.previous.data());
-      if (!entries.empty()) RunChunk(team, work, walk, inputs, weights_[run]);
+      if (!entries.empty()) RunChunk(team, work, walk, inputs, weights_[pseudo_layer]);
       states.Carry(team, walk, work.records);
     }
   }
 
   // Records that are to be saved are written in place.
   void PlaceRecords(Workspace<T>& work, const std::vector<Entry>& entries,
-                    int64_t run) const {
+                    int64_t pseudo_layer) const {
     const Sink saved =
-        results_.saved ? Sink::Saved(p_, results_.saved, run) : Sink();
+        results_.saved ? Sink::Saved(p_, results_.saved, pseudo_layer) : Sink();
     for (size_t i = 0; i < entries.size(); ++i) {
       work.records[i] = saved.data ? static_cast<T*>(saved.At(entries[i]))
                                    : work.unsaved_records[i];
     }
   }
 
-  // Makes the h of `run` the next layer's inputs.
+  // Makes the h of `pseudo_layer` the next layer's inputs.
   void HandOn(Team& team, const Workspace<T>& work,
-              const std::vector<Entry>& entries, int64_t run, Table<T> inputs) {
+              const std::vector<Entry>& entries, int64_t pseudo_layer, Table<T> inputs) {
     const int64_t width = s_.output();
     ForEachRow(team, entries.size(), width, [&](int64_t i) {
       std::copy_n(work.records[i], width, inputs[i]);
-      LayerInput::Drop(p_, run, entries[i], {0, width}, inputs[i]);
+      LayerInput::Drop(p_, pseudo_layer, entries[i], {0, width}, inputs[i]);
     });
   }
 
@@ -308,7 +308,7 @@ class ForwardPass {
     };
     const auto finish = [&](int64_t step, int64_t task) {
       const ForwardBlock<T> block =
-          multiply(step, grids.second, task, work.records.data(), r_.extra,
+          multiply(step, grids.second, task, work.records.data(), r_.inner_operand(),
                    w.inner, nullptr);
       if (pass == Pass::kGruCandidate) return ApplyGates(pass, block);
       for (int64_t row = 0; row < block.rows; ++row) {
@@ -324,7 +324,7 @@ class ForwardPass {
   const Record r_;
   const Results& results_;
   Team team_;
-  const Plan plan_;
+  const WorkPlan plan_;
   // Padding between tasks' outputs, so one core does not prefetch lines that
   // another writes. It only shows in short steps.
   const int64_t gap_ = plan_.team_size > 1 && plan_.group_rows <= kTileRows

@@ -11,15 +11,15 @@
 
 namespace jax_ext::cpu::rnn {
 
-// One run's weights, ready for the forward pass. The gates are interleaved a
+// One pseudo-layer's weights, ready for the forward pass. The gates are interleaved a
 // vector at a time, so that one product gives all the sums for some units.
 template <typename T>
 struct ForwardWeights {
   // Adds the matrices that need packing to `to_pack`.
-  void Request(Arena<T>& arena, const Problem& p, const Plan& plan, int64_t run,
+  void Request(Arena<T>& arena, const Problem& p, const WorkPlan& plan, int64_t pseudo_layer,
                std::vector<const RightMatrix<T>*>& to_pack) {
     const Shape& s = p.shape;
-    const Weights& given = p.weights[run];
+    const Weights& given = p.weights[pseudo_layer];
     const auto describe = [&](RightMatrix<T>& matrix, const void* data,
                               int gates, int64_t size, int64_t depth,
                               bool pack) {
@@ -37,7 +37,7 @@ struct ForwardWeights {
     const bool pack = plan.pack_recurrent_weights;
     const bool resets_before = s.cell == Cell::kGruResetBefore;
     describe(input, given.ih, s.gates(), s.hidden,
-             s.layer_input(run / s.directions()), plan.pack_input_weights);
+             s.layer_input(pseudo_layer / s.directions()), plan.pack_input_weights);
     describe(recurrent, given.hh, s.gates() - resets_before, s.hidden,
              s.output(), pack);
     if (resets_before) {
@@ -53,9 +53,9 @@ struct ForwardWeights {
     }
   }
 
-  void LoadBiases(const Problem& p, int64_t run) {
+  void LoadBiases(const Problem& p, int64_t pseudo_layer) {
     if (input_bias == nullptr) return;
-    const Weights& given = p.weights[run];
+    const Weights& given = p.weights[pseudo_layer];
     const int64_t gates = input.groups, hidden = p.shape.hidden;
     Interleave(given.bias_ih, p.weight_dtype, gates, hidden, input_bias);
     Interleave(given.bias_hh, p.weight_dtype, gates, hidden, state_bias);

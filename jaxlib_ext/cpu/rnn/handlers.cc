@@ -73,27 +73,27 @@ class Arguments {
   }
   void* TakeH(std::string_view name) {
     const Shape& s = problem.shape;
-    return buffers_.Take(name, dtype_, {s.runs(), s.batch, s.output()});
+    return buffers_.Take(name, dtype_, {s.pseudo_layers(), s.batch, s.output()});
   }
   void* TakeC(std::string_view name) {
     const Shape& s = problem.shape;
     if (s.cell != Cell::kLstm) return nullptr;
-    return buffers_.Take(name, dtype_, {s.runs(), s.batch, s.hidden});
+    return buffers_.Take(name, dtype_, {s.pseudo_layers(), s.batch, s.hidden});
   }
   void* TakeSaved() {
     const Shape& s = problem.shape;
     return buffers_.Take("the saved records", dtype_,
-                         {s.runs(), s.steps, s.batch, Record(s).saved_width});
+                         {s.pseudo_layers(), s.steps, s.batch, Record(s).saved_width});
   }
 
   template <typename Pointer>
   std::vector<WeightsOf<Pointer>> TakeWeights() {
     const Shape& s = problem.shape;
     const int64_t sums = s.gates() * s.hidden;
-    std::vector<WeightsOf<Pointer>> all(s.runs());
-    for (int64_t run = 0; run < s.runs(); ++run) {
-      WeightsOf<Pointer>& w = all[run];
-      const int64_t input = s.layer_input(run / s.directions());
+    std::vector<WeightsOf<Pointer>> all(s.pseudo_layers());
+    for (int64_t pseudo_layer = 0; pseudo_layer < s.pseudo_layers(); ++pseudo_layer) {
+      WeightsOf<Pointer>& w = all[pseudo_layer];
+      const int64_t input = s.layer_input(pseudo_layer / s.directions());
       w.ih = TakeMatrix("weight_ih", s.gates(), s.hidden, input);
       w.hh = TakeMatrix("weight_hh", s.gates(), s.hidden, s.output());
       if (o_.has_bias) {

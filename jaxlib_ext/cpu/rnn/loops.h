@@ -23,30 +23,30 @@ void ForEachRow(Team& team, int64_t count, int64_t width, const Body& body) {
   });
 }
 
-// The workers of one share.
+// The workers of one slice.
 class Crew {
  public:
-  Crew(Team& all, const Plan& plan)
+  Crew(Team& all, const WorkPlan& plan)
       : all_(all),
-        all_lead_(!IsNested(plan) && plan.stages > 1),
-        all_step_(plan.shares.size() == 1 && plan.stages == 1),
-        leaders_(all, plan.stages) {
-    for (int stage = 0; stage < plan.stages && !all_step_; ++stage) {
+        all_lead_(!IsNested(plan) && plan.stations > 1),
+        all_step_(plan.slices.size() == 1 && plan.stations == 1),
+        leaders_(all, plan.stations) {
+    for (int station = 0; station < plan.stations && !all_step_; ++station) {
       teams_.push_back(std::make_unique<Team>(all, plan.team_size));
     }
   }
 
   // Whether the plan has teams within teams. If not, the pass's own team does
   // the work, since its helpers are awake already.
-  static bool IsNested(const Plan& plan) {
-    return (plan.shares.size() > 1) + (plan.stages > 1) + (plan.team_size > 1) >
+  static bool IsNested(const WorkPlan& plan) {
+    return (plan.slices.size() > 1) + (plan.stations > 1) + (plan.team_size > 1) >
            1;
   }
 
-  // Who runs the stages side by side.
+  // Who runs the stations side by side.
   Team& leaders() { return all_lead_ ? all_ : leaders_; }
-  // Who splits the steps of a stage.
-  Team& team(int64_t stage = 0) { return all_step_ ? all_ : *teams_[stage]; }
+  // Who splits the steps of a station.
+  Team& team(int64_t station = 0) { return all_step_ ? all_ : *teams_[station]; }
 
  private:
   Team& all_;
@@ -56,17 +56,17 @@ class Crew {
   std::vector<std::unique_ptr<Team>> teams_;
 };
 
-// Calls `body(share, rows, crew)` for each group of batch rows.
+// Calls `body(slice, rows, crew)` for each group of batch rows.
 template <typename Body>
-void ForEachGroup(Team& team, const Plan& plan, const Body& body) {
+void ForEachGroup(Team& team, const WorkPlan& plan, const Body& body) {
   if (Crew::IsNested(plan)) team.Dismiss();
-  team.ParallelFor(plan.shares.size(), [&](int64_t share, int) {
+  team.ParallelFor(plan.slices.size(), [&](int64_t slice, int) {
     Crew crew(team, plan);
-    const Range rows = plan.shares[share];
+    const Range rows = plan.slices[slice];
     const int64_t groups = CeilDiv(rows.size(), plan.group_rows);
     for (int64_t group = 0; group < groups; ++group) {
       const Range part = Part(rows.size(), groups, group);
-      body(share, Range{rows.begin + part.begin, rows.begin + part.end}, crew);
+      body(slice, Range{rows.begin + part.begin, rows.begin + part.end}, crew);
     }
   });
 }

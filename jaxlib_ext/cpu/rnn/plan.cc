@@ -16,10 +16,10 @@ constexpr int64_t kMaxNearWeightBytes = 4 << 20;
 constexpr int64_t kRowsToHideStreaming = 24;
 constexpr int64_t kRowsToHideL3 = 4;
 
-// Below this many rows, a share is bound by loading the weights.
+// Below this many rows, a slice is bound by loading the weights.
 constexpr int64_t kRowsToHideL2 = 12;
 
-// The shares' copies of the weights' gradients may take this much memory, or
+// The slices' copies of the weights' gradients may take this much memory, or
 // half as much as the saved records.
 constexpr int64_t kGradientCopyBytes = 8 << 20;
 
@@ -37,15 +37,15 @@ constexpr int64_t kAmpleTaskWork = 4 * kMinTaskWork;
 constexpr int64_t kLongTaskWork = 12 * kMinTaskWork;
 constexpr int64_t kMaxTasksPerWorker = 4;
 
-// A pipeline fills and drains, so each stage should get this many chunks, of
+// A pipeline fills and drains, so each station should get this many chunks, of
 // this many steps at least.
-constexpr int64_t kChunksPerStage = 4;
+constexpr int64_t kChunksPerStation = 4;
 constexpr int64_t kMinPipelinedSteps = 4;
 
 // Loading a weight takes as long as multiplying it with this many rows.
 constexpr int64_t kRowsPerLoad = 3;
 
-// The size of one run's matrix for an operand of this width.
+// The size of one pseudo-layer's matrix for an operand of this width.
 int64_t WeightBytes(const Problem& problem, int64_t width) {
   const Shape& s = problem.shape;
   return s.gates() * s.hidden * width * SizeOf(problem.dtype);
@@ -64,7 +64,7 @@ int64_t StepWork(const Problem& problem, int64_t rows) {
 
 int64_t MaxGradientCopies(const Problem& problem) {
   const Shape& s = problem.shape;
-  const int64_t saved = s.runs() * s.batch * s.steps * Record(s).saved_width *
+  const int64_t saved = s.pseudo_layers() * s.batch * s.steps * Record(s).saved_width *
                         SizeOf(problem.dtype);
   return 1 + std::max(kGradientCopyBytes, saved / 2) /
                  WeightBytes(problem, s.widest_input() + s.output());
@@ -80,7 +80,7 @@ int64_t TeamsAmong(int workers, int64_t most) {
   return workers / size;
 }
 
-int64_t NumShares(const Problem& problem, int workers,
+int64_t NumSlices(const Problem& problem, int workers,
                   const CacheSizes& caches) {
   const Shape& s = problem.shape;
   const int64_t bytes = WeightBytes(problem, s.output());
@@ -114,19 +114,19 @@ bool SplitsDirections(const Problem& problem, int workers,
          s.batch < workers * kRowsToHideL2;
 }
 
-// The stages of a stack, for a share whose steps are too short for its workers.
-int PipelineStages(const Problem& problem, int64_t rows, int workers) {
+// The stations of a stack, for a slice whose steps are too short for its workers.
+int PipelineStations(const Problem& problem, int64_t rows, int workers) {
   const Shape& s = problem.shape;
   const int64_t team_size =
       std::max<int64_t>(StepWork(problem, rows) / kAmpleTaskWork, 1);
-  const int64_t stages =
+  const int64_t stations =
       std::min({s.layers, workers / team_size,
-                s.steps / (kChunksPerStage * kMinPipelinedSteps)});
-  return std::max<int64_t>(stages, 1);
+                s.steps / (kChunksPerStation * kMinPipelinedSteps)});
+  return std::max<int64_t>(stations, 1);
 }
 
-// Cuts the batch so that the shares have about as many valid steps each.
-std::vector<Range> BalancedShares(const Problem& problem, int64_t count) {
+// Cuts the batch so that the slices have about as many valid steps each.
+std::vector<Range> BalancedSlices(const Problem& problem, int64_t count) {
   const Shape& s = problem.shape;
   if (count == 1) return {{0, s.batch}};
   std::vector<int64_t> before(s.batch + 1, 0);
@@ -137,15 +137,15 @@ std::vector<Range> BalancedShares(const Problem& problem, int64_t count) {
     }
     before[row + 1] = before[row] + valid + 1;
   }
-  std::vector<Range> shares;
+  std::vector<Range> slices;
   for (int64_t i = 1, begin = 0; i <= count; ++i) {
     const int64_t goal = Part(before.back(), count, i - 1).end;
     const int64_t end =
         std::lower_bound(before.begin(), before.end(), goal) - before.begin();
-    if (end > begin) shares.push_back({begin, end});
+    if (end > begin) slices.push_back({begin, end});
     begin = end;
   }
-  return shares;
+  return slices;
 }
 
 // A step's products have results of these widths, in this order.
@@ -165,43 +165,43 @@ StepGrids MakeStepGrids(const Problem& problem, int64_t rows, int64_t first,
 bool IsWorthThreads(const Shape& s, int64_t networks) {
   const double weights = 1.0 * s.gates() * s.hidden * (s.input + s.output());
   const double entries = 1.0 * s.batch * s.steps;
-  return weights * s.runs() * networks *
+  return weights * s.pseudo_layers() * networks *
              std::max<double>(entries, kRowsPerLoad) >=
          32 * kMinTaskWork;
 }
 
-Plan MakePlan(const Problem& problem, Job job, int workers,
+WorkPlan MakePlan(const Problem& problem, Job job, int workers,
               const CacheSizes& caches) {
   const Shape& s = problem.shape;
   const int64_t positions = s.batch * s.steps;
   const bool cached = WeightBytes(problem, std::max(s.input, s.output())) <=
                       CachedBytes(caches);
-  Plan plan;
+  WorkPlan plan;
   // Packing on the way is cheap from cache, and needs no memory.
   plan.pack_input_weights = positions > (cached ? 4 : 1) * kSmallChunkEntries;
   plan.pack_recurrent_weights = positions > kSmallChunkEntries || s.steps > 2;
   plan.is_parallel = s.batch > 0 && IsWorthThreads(s) &&
                      (plan.pack_recurrent_weights || problem.packed);
-  const bool has_stages = plan.is_parallel && job == Job::kForward;
-  if (has_stages && SplitsDirections(problem, workers, caches)) plan.stages = 2;
+  const bool has_stations = plan.is_parallel && job == Job::kForward;
+  if (has_stations && SplitsDirections(problem, workers, caches)) plan.stations = 2;
 
-  int64_t shares =
+  int64_t slices =
       plan.is_parallel
-          ? std::min(NumShares(problem, workers / plan.stages, caches), s.batch)
+          ? std::min(NumSlices(problem, workers / plan.stations, caches), s.batch)
           : 1;
-  if (job == Job::kBackwardWithWeights && shares > MaxGradientCopies(problem)) {
-    shares = TeamsAmong(workers, MaxGradientCopies(problem));
+  if (job == Job::kBackwardWithWeights && slices > MaxGradientCopies(problem)) {
+    slices = TeamsAmong(workers, MaxGradientCopies(problem));
   }
-  plan.shares = BalancedShares(problem, shares);
+  plan.slices = BalancedSlices(problem, slices);
   int64_t largest = 1;
-  for (const Range& share : plan.shares) {
-    largest = std::max(largest, share.size());
+  for (const Range& slice : plan.slices) {
+    largest = std::max(largest, slice.size());
   }
-  const int each = workers / plan.shares.size();
-  if (has_stages && !s.bidirectional) {
-    plan.stages = PipelineStages(problem, largest, each);
+  const int each = workers / plan.slices.size();
+  if (has_stations && !s.bidirectional) {
+    plan.stations = PipelineStations(problem, largest, each);
   }
-  plan.team_size = each / plan.stages;
+  plan.team_size = each / plan.stations;
 
   int64_t entries = cached ? kSmallChunkEntries : kChunkEntries;
   // Cached weights cost little to go through again, so there a chunk can stay
@@ -211,9 +211,9 @@ Plan MakePlan(const Problem& problem, Job job, int workers,
         std::min(entries, std::max({positions / 6, largest, entries / 4}));
   }
   plan.group_rows = std::min(largest, entries);
-  const bool pipelined = plan.stages > 1 && !s.bidirectional;
+  const bool pipelined = plan.stations > 1 && !s.bidirectional;
   const int64_t steps =
-      s.steps / (pipelined ? kChunksPerStage * plan.stages : 1);
+      s.steps / (pipelined ? kChunksPerStation * plan.stations : 1);
   plan.chunk_entries =
       std::min(entries, plan.group_rows * std::max<int64_t>(steps, 1));
   // Widening at each use pays where the loads are the limit.

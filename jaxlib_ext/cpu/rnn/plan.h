@@ -13,16 +13,16 @@
 
 namespace jax_ext::cpu::rnn {
 
-// The workers number at most `shares.size() * stages * team_size`.
-struct Plan {
+// The workers number at most `slices.size() * stations * team_size`.
+struct WorkPlan {
   // Parts of the batch that go through all of time with no synchronisation.
-  std::vector<Range> shares;
-  // How many runs of a share go side by side: a layer's two directions, or
+  std::vector<Range> slices;
+  // How many pseudo-layers of a slice go side by side: a layer's two directions, or
   // parts of a stack, each a chunk behind the one below. Backward it is 1.
-  int stages = 1;
-  // The workers that split each step of one stage.
+  int stations = 1;
+  // The workers that split each step of one station.
   int team_size = 1;
-  // A share is walked in groups of at most this many rows.
+  // A slice is walked in groups of at most this many rows.
   int64_t group_rows;
   // The most entries in a chunk. The products that do not depend on the state
   // are done for a chunk at a time.
@@ -41,13 +41,13 @@ struct Plan {
 enum class Job {
   kForward,
   kBackward,
-  // Then each share needs its own copy of the weights' gradients.
+  // Then each slice needs its own copy of the weights' gradients.
   kBackwardWithWeights,
 };
 
 bool IsWorthThreads(const Shape& shape, int64_t networks = 1);
 
-Plan MakePlan(const Problem& problem, Job job, int workers,
+WorkPlan MakePlan(const Problem& problem, Job job, int workers,
               const CacheSizes& caches = MachineCaches());
 
 // A product's result, cut into one rectangle per task.

@@ -45,10 +45,10 @@ struct Shape {
   int64_t widest_input() const {
     return std::max(input, layer_input(layers - 1));
   }
-  // Layers and directions are numbered together, as "runs".
-  int64_t runs() const { return layers * directions(); }
-  bool is_reverse(int64_t run) const {
-    return bidirectional ? run % 2 == 1 : reverse;
+  // A pseudo-layer is one direction of one layer.
+  int64_t pseudo_layers() const { return layers * directions(); }
+  bool is_reverse(int64_t pseudo_layer) const {
+    return bidirectional ? pseudo_layer % 2 == 1 : reverse;
   }
   // The position of a step in x, y and the masks.
   int64_t index(int64_t row, int64_t step) const {
@@ -56,7 +56,7 @@ struct Shape {
   }
 };
 
-// One run's weights or their gradients, as PyTorch lays them out. Those that
+// One pseudo-layer's weights or their gradients, as PyTorch lays them out. Those that
 // the layer lacks are null.
 template <typename Pointer>
 struct WeightsOf {

@@ -27,11 +27,11 @@ struct SequenceOf {
                           int64_t width) {
     return {data, dtype, shape.index(1, 0) * width, shape.index(0, 1) * width};
   }
-  // One run's part of the saved records.
-  static SequenceOf Saved(const Problem& problem, Pointer saved, int64_t run) {
+  // One pseudo-layer's part of the saved records.
+  static SequenceOf Saved(const Problem& problem, Pointer saved, int64_t pseudo_layer) {
     const Shape& s = problem.shape;
     const int64_t width = Record(s).saved_width;
-    return {Advance(saved, problem.dtype, run * s.steps * s.batch * width),
+    return {Advance(saved, problem.dtype, pseudo_layer * s.steps * s.batch * width),
             problem.dtype, width, s.batch * width};
   }
 

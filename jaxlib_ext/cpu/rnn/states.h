@@ -2,6 +2,7 @@
 #define JAXLIB_EXT_CPU_RNN_STATES_H_
 
 #include <algorithm>
+#include <cassert>
 #include <vector>
 
 #include "jaxlib_ext/cpu/rnn/arena.h"
@@ -11,11 +12,11 @@
 
 namespace jax_ext::cpu::rnn {
 
-// One run's states, or their gradients, for a group of rows between chunks.
+// One pseudo-layer's states, or their gradients, for a group of rows between chunks.
 template <typename T>
 class States {
  public:
-  void Request(Arena<T>& arena, const Shape& shape, const Plan& plan) {
+  void Request(Arena<T>& arena, const Shape& shape, const WorkPlan& plan) {
     batch_ = shape.batch;
     h_width_ = shape.output();
     width_ = Record(shape).state_width();
@@ -24,8 +25,8 @@ class States {
   }
 
   // From and to arrays like h and c.
-  void Load(int64_t run, Range rows, const void* h, const void* c) {
-    run_ = run;
+  void Load(int64_t pseudo_layer, Range rows, const void* h, const void* c) {
+    pseudo_layer_ = pseudo_layer;
     rows_ = rows;
     std::fill_n(zeros_, width_, T(0));
     ForEachPart(
@@ -40,6 +41,7 @@ class States {
 
   // The state for kZeroState or kCarriedState.
   const T* Outside(int64_t link, int64_t row) const {
+    assert(rows_.begin <= row && row < rows_.end);
     return link == kZeroState ? zeros_ : carried_[row - rows_.begin];
   }
 
@@ -69,7 +71,7 @@ class States {
   void ForEachPart(Pointer h, Pointer c, const Body& body) const {
     const int64_t c_width = width_ - h_width_;
     for (int64_t i = 0; i < rows_.size(); ++i) {
-      const int64_t at = run_ * batch_ + rows_.begin + i;
+      const int64_t at = pseudo_layer_ * batch_ + rows_.begin + i;
       body(carried_[i], h + at * h_width_, h_width_);
       body(carried_[i] + h_width_, c + at * c_width, c_width);
     }
@@ -78,7 +80,7 @@ class States {
   int64_t batch_ = 0;
   int64_t h_width_ = 0;
   int64_t width_ = 0;
-  int64_t run_ = 0;
+  int64_t pseudo_layer_ = 0;
   Range rows_;
   Table<T> carried_;
   T* zeros_ = nullptr;

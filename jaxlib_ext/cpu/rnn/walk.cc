@@ -1,17 +1,19 @@
 #include "jaxlib_ext/cpu/rnn/walk.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace jax_ext::cpu::rnn {
 
-Walk::Walk(const Problem& problem, int64_t run, Purpose purpose, Range rows,
+Walk::Walk(const Problem& problem, int64_t pseudo_layer, Purpose purpose, Range rows,
            int64_t capacity)
     : problem_(problem),
-      reverse_(problem.shape.is_reverse(run)),
+      reverse_(problem.shape.is_reverse(pseudo_layer)),
       ascending_(reverse_ == (purpose == kGradients)),
       rows_(rows),
       capacity_(capacity),
       last_(rows.size()) {
+  assert(rows.size() <= capacity && rows.end <= problem.shape.batch);
   entries_.reserve(capacity);
 }
 
@@ -28,7 +30,7 @@ bool Walk::Next() {
     const int64_t first = size;
     for (int64_t row = rows_.begin; row < rows_.end; ++row) {
       int64_t& link = last_[row - rows_.begin];
-      // A reverse run ends at step 0 without crossing the boundary before it.
+      // A reverse pseudo-layer ends at step 0 without crossing the boundary before it.
       const bool boundary =
           problem_.HasBoundaryBefore(row, step) && (step > 0 || !reverse_);
       if (boundary && ascending_) link = kZeroState;
@@ -59,9 +61,9 @@ Range Walk::EntriesOfTask(int64_t index, const Grid& grid, int64_t task) const {
   return {first_from(part.begin), first_from(part.end)};
 }
 
-int64_t PreviousStep(const Problem& problem, int64_t run, int64_t row,
+int64_t PreviousStep(const Problem& problem, int64_t pseudo_layer, int64_t row,
                      int64_t step) {
-  if (problem.shape.is_reverse(run)) {
+  if (problem.shape.is_reverse(pseudo_layer)) {
     while (++step < problem.shape.steps && problem.InRow(row, step)) {
       if (problem.HasBoundaryBefore(row, step)) return kZeroState;
       if (problem.IsValid(row, step)) return step;

@@ -31,8 +31,8 @@ class Walk {
   enum Purpose { kStates, kGradients };
 
   // `capacity` is the most entries in a chunk, and at least `rows.size()`.
-  // Gradients flow against the direction of the run.
-  Walk(const Problem& problem, int64_t run, Purpose purpose, Range rows,
+  // Gradients flow against the direction of the pseudo-layer.
+  Walk(const Problem& problem, int64_t pseudo_layer, Purpose purpose, Range rows,
        int64_t capacity);
 
   // Moves to the next chunk, or returns false. A chunk may have no entries.
@@ -64,7 +64,7 @@ class Walk {
 
 // The step that handed its state to `step` in the forward pass, or kZeroState,
 // or kCarriedState for the initial state.
-int64_t PreviousStep(const Problem& problem, int64_t run, int64_t row,
+int64_t PreviousStep(const Problem& problem, int64_t pseudo_layer, int64_t row,
                      int64_t step);
 
 }  // namespace jax_ext::cpu::rnn

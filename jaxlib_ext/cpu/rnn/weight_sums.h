@@ -1,4 +1,4 @@
-// Sums the gradients of one run's weights over chunks, and then over shares.
+// Sums the gradients of one pseudo-layer's weights over chunks, and then over slices.
 
 #ifndef JAXLIB_EXT_CPU_RNN_WEIGHT_SUMS_H_
 #define JAXLIB_EXT_CPU_RNN_WEIGHT_SUMS_H_
@@ -25,62 +25,62 @@ class WeightSums {
     const T* const* previous;
   };
 
-  WeightSums(const Problem& problem, const Plan& plan)
+  WeightSums(const Problem& problem, const WorkPlan& plan)
       : p_(problem),
         s_(problem.shape),
         r_(s_),
         chunk_entries_(plan.chunk_entries),
-        shares_(plan.shares.size()) {}
+        slices_(plan.slices.size()) {}
 
   void Request(Arena<T>& arena, int team_size) {
     const std::array<int64_t, kArrays> sizes = Sizes(s_.widest_input());
     const int64_t widths[] = {s_.widest_input(), s_.output(),
                               s_.has_inner_product() ? s_.hidden : 0};
-    for (Share& share : shares_) {
+    for (Slice& slice : slices_) {
       for (int i = 0; i < kArrays; ++i) {
-        if (!WritesResult(share)) arena.Request(&share.sums[i], sizes[i]);
+        if (!WritesResult(slice)) arena.Request(&slice.sums[i], sizes[i]);
       }
       for (int i = 0; i < 3; ++i) {
         const auto largest = RightMatrix<T>::Straight(
             nullptr, p_.dtype, chunk_entries_, widths[i], 0);
-        arena.Request(&share.packed[i], largest.PackedSize());
+        arena.Request(&slice.packed[i], largest.PackedSize());
       }
-      share.transposed.resize(team_size);
-      for (Table<T>& table : share.transposed) {
+      slice.transposed.resize(team_size);
+      for (Table<T>& table : slice.transposed) {
         arena.Request(&table, kBlockRows, chunk_entries_);
       }
     }
   }
 
-  void Begin(int64_t run, const WeightGradients& to) {
-    input_ = s_.layer_input(run / s_.directions());
+  void Begin(int64_t pseudo_layer, const WeightGradients& to) {
+    input_ = s_.layer_input(pseudo_layer / s_.directions());
     results_ = {to.ih, to.hh, to.bias_ih, to.bias_hh, to.hr};
     const std::array<int64_t, kArrays> sizes = Sizes(input_);
     for (int i = 0; i < kArrays; ++i) {
       AdviseHugePages(results_[i], sizes[i] * SizeOf(p_.weight_dtype));
-      if (WritesResult(shares_[0])) {
-        shares_[0].sums[i] = static_cast<T*>(results_[i]);
+      if (WritesResult(slices_[0])) {
+        slices_[0].sums[i] = static_cast<T*>(results_[i]);
       }
     }
-    for (Share& share : shares_) share.started = false;
+    for (Slice& slice : slices_) slice.started = false;
   }
 
   void Add(Team& team, int64_t index, const Chunk& chunk) {
-    Share& share = shares_[index];
+    Slice& slice = slices_[index];
     std::vector<const RightMatrix<T>*> to_pack;
     const auto describe = [&](RightMatrix<T>& matrix, Table<T> rows,
                               int64_t width) {
       matrix = RightMatrix<T>::Straight(rows.data, p_.dtype, chunk.entries,
                                         width, rows.stride);
-      matrix.packed = share.packed[to_pack.size()];
+      matrix.packed = slice.packed[to_pack.size()];
       to_pack.push_back(&matrix);
     };
-    RightMatrix<T> x, h, extra;
+    RightMatrix<T> x, h, inner;
     describe(x, chunk.inputs, input_);
     describe(h, {}, s_.output());
     h.row_pointers = chunk.previous;
     if (s_.has_inner_product()) {
-      describe(extra, chunk.records.From(0, r_.extra), s_.hidden);
+      describe(inner, chunk.records.From(0, r_.inner_operand()), s_.hidden);
     }
     PackAll(team, to_pack);
 
@@ -89,8 +89,8 @@ class WeightSums {
     const auto target = [&](const RightMatrix<T>& right, int weight, int bias,
                             int64_t row) {
       return Target{&right,
-                    {share.sums[weight] + row * right.columns, right.columns},
-                    HasBias() ? share.sums[bias] + row : nullptr};
+                    {slice.sums[weight] + row * right.columns, right.columns},
+                    HasBias() ? slice.sums[bias] + row : nullptr};
     };
     std::vector<Field> fields = {
         {r_.gates,
@@ -98,15 +98,15 @@ class WeightSums {
          {target(x, kIh, kBiasIh, 0), target(h, kHh, kBiasHh, 0)}}};
     if (s_.cell == Cell::kGru) {
       fields.push_back({r_.gate(2), hidden, {target(x, kIh, kBiasIh, main)}});
-      fields.push_back({r_.extra, hidden, {target(h, kHh, kBiasHh, main)}});
+      fields.push_back({r_.candidate_from_h(), hidden, {target(h, kHh, kBiasHh, main)}});
     } else if (s_.cell == Cell::kGruResetBefore) {
       fields.push_back(
           {r_.gate(2),
            hidden,
-           {target(x, kIh, kBiasIh, main), target(extra, kHh, kBiasHh, main)}});
+           {target(x, kIh, kBiasIh, main), target(inner, kHh, kBiasHh, main)}});
     } else if (s_.projection > 0) {
       fields.push_back(
-          {r_.dy, s_.projection, {{&extra, {share.sums[kHr], hidden}}}});
+          {r_.dy, s_.projection, {{&inner, {slice.sums[kHr], hidden}}}});
     }
     const int64_t tasks =
         WeightSumTasks(s_, input_, chunk.entries, team.size());
@@ -117,17 +117,17 @@ class WeightSums {
              first += kBlockRows) {
           AddBlock(chunk, field,
                    {first, std::min(first + kBlockRows, rows.end)},
-                   share.transposed[worker], share.started);
+                   slice.transposed[worker], slice.started);
         }
       }
     });
-    share.started = true;
+    slice.started = true;
   }
 
-  // Writes the results, adding the shares in a fixed order.
+  // Writes the results, adding the slices in a fixed order.
   void Finish(Team& team) {
     const std::array<int64_t, kArrays> sizes = Sizes(input_);
-    const Share& first = shares_[0];
+    const Slice& first = slices_[0];
     const int64_t tasks = CopyTasks(sizes[kIh] + sizes[kHh], team.size());
     team.ParallelFor(tasks, [&](int64_t task, int) {
       for (int i = 0; i < kArrays; ++i) {
@@ -135,9 +135,9 @@ class WeightSums {
         if (part.size() == 0) continue;
         T* total = first.sums[i] + part.begin;
         if (!first.started) std::fill_n(total, part.size(), T(0));
-        for (const Share& share : shares_) {
-          if (&share == &first || !share.started) continue;
-          AddRows(share.sums[i] + part.begin, 1, 0, part.size(), total);
+        for (const Slice& slice : slices_) {
+          if (&slice == &first || !slice.started) continue;
+          AddRows(slice.sums[i] + part.begin, 1, 0, part.size(), total);
         }
         if (!WritesResult(first)) {
           StoreRow(total, part.size(),
@@ -154,9 +154,9 @@ class WeightSums {
   // The rows of a weight's gradient whose operand is transposed at a time.
   static constexpr int64_t kBlockRows = 16 * kTileRows;
 
-  struct Share {
+  struct Slice {
     std::array<T*, kArrays> sums = {};
-    T* packed[3] = {};  // A chunk's inputs, previous h and `extra`.
+    T* packed[3] = {};  // A chunk's inputs, previous h and inner operands.
     std::vector<Table<T>> transposed;  // By worker.
     bool started = false;
   };
@@ -197,9 +197,9 @@ class WeightSums {
 
   bool HasBias() const { return p_.weights[0].bias_ih != nullptr; }
 
-  // The first share sums straight into the results, if their dtype allows.
-  bool WritesResult(const Share& share) const {
-    return &share == shares_.data() && p_.weight_dtype == p_.dtype;
+  // The first slice sums straight into the results, if their dtype allows.
+  bool WritesResult(const Slice& slice) const {
+    return &slice == slices_.data() && p_.weight_dtype == p_.dtype;
   }
   std::array<int64_t, kArrays> Sizes(int64_t input) const {
     const int64_t sums = s_.gates() * s_.hidden, bias = HasBias() ? sums : 0;
@@ -211,7 +211,7 @@ class WeightSums {
   const Shape& s_;
   const Record r_;
   const int64_t chunk_entries_;
-  std::vector<Share> shares_;
+  std::vector<Slice> slices_;
   int64_t input_ = 0;
   std::array<void*, kArrays> results_ = {};
 };

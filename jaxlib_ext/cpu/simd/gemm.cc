@@ -1,6 +1,7 @@
 #include "jaxlib_ext/cpu/simd/gemm.h"
 
 #include <algorithm>
+#include <cassert>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "jaxlib_ext/cpu/simd/gemm.cc"
@@ -30,6 +31,11 @@ HWY_INLINE int64_t DepthBlocks(int64_t depth) {
 }
 
 template <typename T>
+bool IsPartOf(const RightMatrix<T>& b, Range columns) {
+  return columns.size() == 0 || (columns.begin % kLanes<T> == 0 && 0 <= columns.begin && columns.begin < columns.end && columns.end <= b.columns);
+}
+
+template <typename T>
 void* PackedAt(const RightMatrix<T>& b, Range depth, int64_t column) {
   return Advance(
       static_cast<void*>(b.packed), b.packed_half ? b.dtype : kDTypeOf<T>,
@@ -38,6 +44,8 @@ void* PackedAt(const RightMatrix<T>& b, Range depth, int64_t column) {
 
 template <typename T>
 void Pack(const RightMatrix<T>& b, Range columns) {
+  assert(reinterpret_cast<uintptr_t>(b.packed) % 64 == 0);
+  assert(IsPartOf(b, columns));
   const int64_t blocks = DepthBlocks(b.depth);
   // A transposed source is read row by row, through all the blocks.
   const int64_t width = b.transposed()  ? kLanes<T>
@@ -155,6 +163,7 @@ void MultiplyBlock(const RowTiles<T>& tiles, const RightMatrix<T>& b,
 template <typename T>
 void Multiply(const LeftMatrix<T>& a, const RightMatrix<T>& b, Range columns,
               const ResultMatrix<T>& c) {
+  assert(b.depth > 0 && IsPartOf(b, columns));
   RowTiles<T> tiles;
   const int64_t row_blocks = CeilDiv(a.rows, kMaxRows);
   const int64_t depth_blocks = DepthBlocks(b.depth);

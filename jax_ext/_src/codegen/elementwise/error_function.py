@@ -24,13 +24,13 @@ def _erfc_of_size(size: Value) -> Value:
   return gaussian * (factor / muladd(x, 2, 1))
 
 
-def _grow(size: Value, share: Value) -> Value:
-  """Returns size (1 + share), if possible without rounding the sum."""
-  result = muladd(size, share, size)
+def _grow(size: Value, excess: Value) -> Value:
+  """Returns size (1 + excess), if possible without rounding the sum."""
+  result = muladd(size, excess, size)
   if intrinsics.has_fma(size):
     return result
   # The product by itself would be flushed.
-  return select(size < 2.0**-100, size * (1 + share), result)
+  return select(size < 2.0**-100, size * (1 + excess), result)
 
 
 def erf(x: Value) -> Value:

@@ -10,33 +10,33 @@ from jax.extend import core
 from ... import compat
 from ...lax_utils import levels as levels_lib
 from ...lax_utils import partitioning
-from ...lax_utils import stages
+from ...lax_utils import phases
 from . import linalg
 from . import sort
 
 
-def _reference(*args: Any, stage: stages.Stage, levels: Any) -> Any:
-  return levels_lib.vectorised(levels, stage.reference)(*args)
+def _reference(*args: Any, phase: phases.Phase, levels: Any) -> Any:
+  return levels_lib.vectorised(levels, phase.reference)(*args)
 
 
-def has_rule(stage: stages.Stage) -> bool:
+def has_rule(phase: phases.Phase) -> bool:
   """Whether it is one of our ops whose references are hundreds of equations."""
-  module = getattr(stage.call.op.reference, "__module__", None) or ""
+  module = getattr(phase.call.op.reference, "__module__", None) or ""
   ours = module.rpartition(".")[0].endswith("._src.prims")
-  return ours and stage.name in ("fma", "random", "randint")
+  return ours and phase.name in ("fma", "random", "randint")
 
 
 def _function(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
-  name, stage = eqn.primitive.name, eqn.params.get("stage")
-  ours = isinstance(stage, stages.Stage)
+  name, phase = eqn.primitive.name, eqn.params.get("phase")
+  ours = isinstance(phase, phases.Phase)
   if not (ours or name == "sort" or name in linalg.EXPANSIONS):
     return None
   avals: list[Any] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
   sizes = (size for aval in avals for size in aval.shape)
   if not all(map(compat.is_constant_dim, sizes)):
     return None
-  if isinstance(stage, stages.Stage):
-    return None if has_rule(stage) else _reference
+  if isinstance(phase, phases.Phase):
+    return None if has_rule(phase) else _reference
   if name == "sort":
     return sort.by_rank if sort.is_small(eqn) else None
   # Without rows every result is empty, and needs no rule.

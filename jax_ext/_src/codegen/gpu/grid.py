@@ -85,13 +85,13 @@ def _threaded(
   """Returns the lanes that get threads, outermost first."""
   # Every thread repeats the work that lacks its lane.
   total = divide.work(program.ops)
-  shares = {
+  weights = {
     axis: divide.work(op for op in program.ops if axis in op.axes)
     for axis in lanes
     if axis not in whole and axis.size > 1
   }
-  largest = sorted(shares, key=lambda axis: -shares[axis])[:_MAX_LANES]
-  useful = [x for x in lanes if x in largest and shares[x] > 0.3 * total]
+  largest = sorted(weights, key=lambda axis: -weights[axis])[:_MAX_LANES]
+  useful = [x for x in lanes if x in largest and weights[x] > 0.3 * total]
 
   def merit(chosen: Sequence[Axis]) -> tuple[bool, float, int]:
     def threads(axes: Sequence[Axis]) -> int:

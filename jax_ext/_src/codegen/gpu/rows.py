@@ -14,8 +14,8 @@ from ..program import Array
 from ..regions import tiling as tiling_lib
 from ..regions.graph import stride
 from ..regions.graph import volume
-from ..regions.stages import Stage
-from ..regions.stages import Sweep
+from ..regions.row_loops import RowLoop
+from ..regions.row_loops import Sweep
 from ..regions.task import divide
 from ..regions.task import Task
 from ..regions.tiling import ceil
@@ -81,26 +81,26 @@ def _walk(sweep: Sweep) -> Walk:
   return Walk(sweep, ranges[:first], ranges[first:], math.gcd(run, last.size))
 
 
-def _elements_per_thread(stage: Stage) -> int:
+def _elements_per_thread(row_loop: RowLoop) -> int:
   """Returns how many elements of a row a thread can hold at once."""
   held: set[Any] = set()
-  for sweep in stage.sweeps:
+  for sweep in row_loop.sweeps:
     held.update(x for x in sweep.varying if x.name == "load")
     held.update(write for write in sweep.writes if write.is_sum)
-  nodes = (x for sweep in stage.sweeps for x in sweep.varying)
+  nodes = (x for sweep in row_loop.sweeps for x in sweep.varying)
   words = max((ceil(x.dtype.itemsize, 4) for x in nodes), default=1)
-  cost = sum(sweep.cost for sweep in stage.sweeps)
+  cost = sum(sweep.cost for sweep in row_loop.sweeps)
   most = min(
     _ROW_REGISTERS // words / (len(held) + 1), _MAX_INSTRUCTIONS / (cost + 1)
   )
   return max(1, next_power_of_two(int(most) + 1) // 2)
 
 
-def _wanted_team(stage: Stage, walks: Sequence[Walk]) -> int:
+def _wanted_team(row_loop: RowLoop, walks: Sequence[Walk]) -> int:
   runs = max(volume(walk.inner) // walk.run for walk in walks)
-  if not stage.has_folds:
+  if not row_loop.has_folds:
     return min(next_power_of_two(runs), _THREADS)
-  most = _elements_per_thread(stage)
+  most = _elements_per_thread(row_loop)
   size = max(volume(walk.inner) for walk in walks)
   # Half as many as fit leave room for more blocks, and a warp needs no barrier.
   team = next_power_of_two(ceil(size, max(most // 2, 1)))
@@ -109,12 +109,12 @@ def _wanted_team(stage: Stage, walks: Sequence[Walk]) -> int:
   return min(team, next_power_of_two(runs), _LARGE_TEAM)
 
 
-def _with_runs(stage: Stage, walk: Walk, team: int) -> Walk:
-  """Returns a walk whose vector is a thread's whole share, if that fits."""
-  most = _elements_per_thread(stage)
+def _with_runs(row_loop: RowLoop, walk: Walk, team: int) -> Walk:
+  """Returns a walk whose vector is a thread's whole part, if that fits."""
+  most = _elements_per_thread(row_loop)
   walk = walk._replace(run=min(walk.run, most))
   needed = ceil(volume(walk.inner), team * walk.run)
-  if stage.has_folds and needed * walk.run <= most:
+  if row_loop.has_folds and needed * walk.run <= most:
     return walk._replace(runs=needed)
   return walk._replace(runs=min(needed, max(min(most, 8) // walk.run, 1)))
 
@@ -123,25 +123,25 @@ def _block_size(teams: Sequence[int]) -> int:
   return max(teams) if max(teams) > WARP else _THREADS
 
 
-def tiler(stages: Sequence[Stage], finishing: bool) -> list[Tiling]:
-  walks = [list(map(_walk, stage.sweeps)) for stage in stages]
-  teams = list(map(_wanted_team, stages, walks))
+def tiler(row_loops: Sequence[RowLoop], finishing: bool) -> list[Tiling]:
+  walks = [list(map(_walk, row_loop.sweeps)) for row_loop in row_loops]
+  teams = list(map(_wanted_team, row_loops, walks))
   if finishing:
     teams = [min(team, WARP) for team in teams]
   tilings = []
-  for stage, own, team in zip(stages, walks, teams):
+  for row_loop, own, team in zip(row_loops, walks, teams):
     # A barrier holds a whole block, so a team of several warps is one.
     team = _block_size(teams) if team > WARP else team
     parts = min(_BUSY_THREADS // team, _MAX_PARTS * max(_THREADS // team, 1))
     limits = tiling_lib.Limits(
-      tasks=threads.MAX_BLOCKS // (2 * len(stages)),
+      tasks=threads.MAX_BLOCKS // (2 * len(row_loops)),
       parts=parts,
       totals=_MAX_TOTALS,
       float32_terms=_MAX_FLOAT32_TERMS,
       whole_terms=_MAX_FINISHED_PARTS if finishing else 0,
     )
-    own = [_with_runs(stage, walk, team) for walk in own]
-    tilings.append(tiling_lib.tile(stage, own, team, limits))
+    own = [_with_runs(row_loop, walk, team) for walk in own]
+    tilings.append(tiling_lib.tile(row_loop, own, team, limits))
   return tilings
 
 
@@ -217,9 +217,9 @@ class _Task(Task):
 def _position_dtype(wave: Sequence[Tiling], total_threads: int) -> np.dtype:
   sizes = [volume(x.axes) for tiling in wave for x in tiling.arrays()]
   sizes += [
-    volume(x.stage.rows) * volume(sweep.box)
+    volume(x.row_loop.rows) * volume(sweep.box)
     for x in wave
-    for sweep in x.stage.sweeps
+    for sweep in x.row_loop.sweeps
   ]
   narrow = max([total_threads, *sizes]) <= _MAX_NARROW_SIZE
   return expression.U32 if narrow else expression.U64
@@ -228,8 +228,8 @@ def _position_dtype(wave: Sequence[Tiling], total_threads: int) -> np.dtype:
 def launch(
   wave: Sequence[Tiling], overwritten: Mapping[Array, Array]
 ) -> threads.Launch:
-  """Returns a kernel in which each stage has its own range of blocks."""
-  kernel = threads.Kernel(
+  """Returns a kernel in which each row loop has its own range of blocks."""
+  kernel = threads.LaunchWriter(
     (array for tiling in wave for array in tiling.arrays()),
     (array for tiling in wave for array in tiling.written()),
     overwritten,

@@ -266,7 +266,7 @@ def launch(
   """Returns the kernel of a stage."""
   program = grid.stage.program
   written = (op.result.array for op in program.ops)
-  kernel = threads.Kernel(program.arrays(), written, {})
+  kernel = threads.LaunchWriter(program.arrays(), written, {})
   f = kernel.function
   per_block = _WARPS_PER_BLOCK if grid.warps > _FEW_WARPS else 1
   warp = threads.block_index(f).convert(expression.U64) * per_block

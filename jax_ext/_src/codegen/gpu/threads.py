@@ -57,7 +57,7 @@ class Launch(NamedTuple):
   name: str = "jax_ext"
 
 
-class Kernel:
+class LaunchWriter:
   """A launch that is being written.
 
   Attributes:

@@ -6,21 +6,21 @@ from ..program import Array
 from ..program import Program
 from ..program import upstream
 from .graph import Node
-from .stages import Stage
+from .row_loops import RowLoop
 from .tiling import Tiling
 
 
-def _reads_first(stage: Stage, operand: Array, result: Array) -> bool:
+def _reads_first(row_loop: RowLoop, operand: Array, result: Array) -> bool:
   """Whether an element is only read before it is written, and by its writer."""
   written = {}
-  for sweep, write, to in stage.outputs():
+  for sweep, write, to in row_loop.outputs():
     if to.array is result:
       if write.combine or not sweep.box:  # Then a whole team has read it.
-        return not stage.rows and not sweep.box and not write.combine
-      written[sweep.box, to.position] = stage.sweeps.index(sweep)
-  for sweep, address in stage.loads():
+        return not row_loop.rows and not sweep.box and not write.combine
+      written[sweep.box, to.position] = row_loop.sweeps.index(sweep)
+  for sweep, address in row_loop.loads():
     if address.array is operand:
-      read = stage.sweeps.index(sweep)
+      read = row_loop.sweeps.index(sweep)
       then = written.get((sweep.box, address.position), -1)
       # The threads of a team wait for each other only at a fold.
       folds = any(isinstance(write.to, Node) for write in sweep.writes)
@@ -32,19 +32,19 @@ def _reads_first(stage: Stage, operand: Array, result: Array) -> bool:
 def _is_safe(
   waves: Sequence[Sequence[Tiling]], operand: Array, result: Array
 ) -> bool:
-  def reads(stage: Stage) -> bool:
-    return any(address.array is operand for _, address in stage.loads())
+  def reads(row_loop: RowLoop) -> bool:
+    return any(address.array is operand for _, address in row_loop.loads())
 
   for n, wave in enumerate(waves):
-    stages = [tiling.stage for tiling in wave]
+    row_loops = [tiling.row_loop for tiling in wave]
     writers = [
-      stage
-      for stage in stages
-      if any(to.array is result for *_, to in stage.outputs())
+      row_loop
+      for row_loop in row_loops
+      if any(to.array is result for *_, to in row_loop.outputs())
     ]
     if writers:
       readers = [
-        x.stage for later in waves[n:] for x in later if reads(x.stage)
+        x.row_loop for later in waves[n:] for x in later if reads(x.row_loop)
       ]
       return readers == writers == writers[:1] and _reads_first(
         writers[0], operand, result

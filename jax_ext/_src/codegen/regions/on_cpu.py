@@ -1,4 +1,4 @@
-"""Runs a region on a CPU: one thread to a task, and all stages in one call."""
+"""Runs a region on a CPU: one thread to a task, and all row loops in one call."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,14 +15,14 @@ from ..program import Array
 from ..program import Axis
 from ..program import Home
 from ..program import Program
-from ..target import Target
+from ..target import Processor
 from . import graph as graph_lib
 from . import tiling as tiling_lib
 from .graph import Node
 from .graph import volume
 from .inline import Write
-from .stages import Stage
-from .stages import Sweep
+from .row_loops import RowLoop
+from .row_loops import Sweep
 from .task import divide
 from .task import Task
 from .tiling import Tiling
@@ -58,9 +58,9 @@ def is_long(rows: int, length: int) -> bool:
   return length > _LONG_ROW
 
 
-def _keeping_values(stage: Stage) -> Stage:
+def _keeping_values(row_loop: RowLoop) -> RowLoop:
   """Passes dear values from one sweep to a later one through scratch memory."""
-  sweeps, left = list(stage.sweeps), _KEPT_BYTES
+  sweeps, left = list(row_loop.sweeps), _KEPT_BYTES
   kept: dict[Node, Node] = {}
   for n, sweep in enumerate(sweeps):
     # The first sweep that computes each node.
@@ -68,7 +68,7 @@ def _keeping_values(stage: Stage) -> Stage:
       node: at
       for at in reversed(range(n))
       if sweeps[at].box == sweep.box
-      for node in stage.sweeps[at].varying
+      for node in row_loop.sweeps[at].varying
     }
     values = [write.value for write in sweep.writes]
     fresh = graph_lib.needed(values, first.__contains__)
@@ -91,10 +91,10 @@ def _keeping_values(stage: Stage) -> Stage:
     values = values[0].builder.rebuilt(values, {}, usable)
     writes = [w._replace(value=x) for w, x in zip(sweep.writes, values)]
     sweeps[n] = Sweep(sweep.box, writes)
-  return Stage(stage.rows, sweeps)
+  return RowLoop(row_loop.rows, sweeps)
 
 
-def _width(sweep: Sweep, target: Target) -> int:
+def _width(sweep: Sweep, target: Processor) -> int:
   """Returns a vector's length. Several registers' worth hides latency."""
   sizes = [x.dtype.itemsize for x in sweep.varying if x.dtype.kind == "f"]
   streams = len(sweep.writes) + sum(x.name == "load" for x in sweep.varying)
@@ -109,7 +109,7 @@ def _width(sweep: Sweep, target: Target) -> int:
   return registers * target.vector_bytes // max(sizes, default=4)
 
 
-def _walk(sweep: Sweep, target: Target) -> Walk:
+def _walk(sweep: Sweep, target: Processor) -> Walk:
   if not sweep.ranges:
     return Walk(sweep, (), ())
   width = _width(sweep, target)
@@ -117,12 +117,12 @@ def _walk(sweep: Sweep, target: Target) -> Walk:
   return Walk(sweep, tuple(outer), (last,), min(width, last.size))
 
 
-def tiler(target: Target) -> tiling_lib.Tiler:
-  def tile(stage: Stage, finishing: bool) -> Tiling:
-    stage = _keeping_values(stage)
-    work = volume(stage.rows) * sum(
+def tiler(target: Processor) -> tiling_lib.Tiler:
+  def tile(row_loop: RowLoop, finishing: bool) -> Tiling:
+    row_loop = _keeping_values(row_loop)
+    work = volume(row_loop.rows) * sum(
       volume(sweep.box) * (sweep.cost + _MEMORY_COST * (1 + len(sweep.writes)))
-      for sweep in stage.sweeps
+      for sweep in row_loop.sweeps
     )
     limits = tiling_lib.Limits(
       tasks=max(1, int(work // _TASK_COST)),
@@ -131,10 +131,10 @@ def tiler(target: Target) -> tiling_lib.Tiler:
       float32_terms=0,
       whole_terms=_MAX_PARTS if finishing else 0,
     )
-    walks = [_walk(sweep, target) for sweep in stage.sweeps]
-    return tiling_lib.tile(stage, walks, 1, limits)
+    walks = [_walk(sweep, target) for sweep in row_loop.sweeps]
+    return tiling_lib.tile(row_loop, walks, 1, limits)
 
-  return lambda stages, finishing: [tile(x, finishing) for x in stages]
+  return lambda row_loops, finishing: [tile(x, finishing) for x in row_loops]
 
 
 class _Task(Task):
@@ -178,11 +178,11 @@ class _Task(Task):
 
   def look_ahead(self, walk: Walk, place: Place, values: Values) -> None:
     """Fetches the next row while the dearest sweep works in cache."""
-    sweeps, rows = self.tiling.stage.sweeps, self.tiling.stage.rows
+    sweeps, rows = self.tiling.row_loop.sweeps, self.tiling.row_loop.rows
     if not rows or walk.sweep is not max(sweeps, key=lambda x: x.cost):
       return
     loads = {
-      x for sweep, x in self.tiling.stage.loads() if sweep.box == walk.sweep.box
+      x for sweep, x in self.tiling.row_loop.loads() if sweep.box == walk.sweep.box
     }
     for address in sorted(loads, key=str):
       index, size = address.position, address.array.dtype.itemsize
@@ -205,8 +205,8 @@ def emit(
   program: Program,
   waves: Sequence[Sequence[Tiling]],
   overwritten: Mapping[Array, Array],
-) -> entries_lib.Kernel:
-  """Adds a function for each stage."""
+) -> entries_lib.CpuKernel:
+  """Adds a function for each row loop."""
   entries = entries_lib.Entries(module, program, overwritten)
   scratch_bytes = 0
   for tiling in (tiling for wave in waves for tiling in wave):

@@ -61,7 +61,7 @@ class Choices:
   """Which reductions get no loop of their own within a row.
 
   Attributes:
-    stored: Those that an earlier stage leaves in memory.
+    stored: Those that an earlier row loop leaves in memory.
     shared: Those among them whose terms several rows or tasks share.
     looped: The short ones that get a loop all the same.
   """

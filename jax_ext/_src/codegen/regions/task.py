@@ -1,4 +1,4 @@
-"""Emits one thread's work on one task of a stage."""
+"""Emits one thread's work on one task of a row loop."""
 
 import abc
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from . import graph as graph_lib
 from .graph import Address
 from .graph import Node
 from .inline import Write
-from .stages import Range
+from .row_loops import Range
 from .tiling import PART
 from .tiling import Sum
 from .tiling import Tiling

@@ -1,4 +1,4 @@
-"""Cuts stages into tasks, and finishes the reductions that tasks share.
+"""Cuts row loops into tasks, and finishes the reductions that tasks share.
 
 The cuts follow from sizes alone, so no result depends on the number of threads.
 """
@@ -16,17 +16,17 @@ from ..program import Axis
 from ..program import Home
 from ..program import Index
 from . import graph as graph_lib
-from . import stages as stages_lib
+from . import row_loops as row_loops_lib
 from .graph import Address
 from .graph import Counter
 from .graph import stride
 from .graph import volume
 from .inline import Piece
 from .inline import Write
-from .stages import Range
-from .stages import Ranges
-from .stages import Stage
-from .stages import Sweep
+from .row_loops import Range
+from .row_loops import Ranges
+from .row_loops import RowLoop
+from .row_loops import Sweep
 
 # In an address, which of the parts of a reduction a task has.
 PART = Counter(-1, 0)
@@ -100,15 +100,15 @@ class Limits:
 
 @dataclasses.dataclass
 class Tiling:
-  """A stage as tasks, each of which `team` threads run together.
+  """A row loop as tasks, each of which `team` threads run together.
 
   Attributes:
-    blocks: A task's share of each loop that is cut.
+    blocks: A task's block of each loop that is cut.
     dtypes: What each sum gathers its terms in.
-    parts: Where a task leaves a sum that a later stage finishes.
+    parts: Where a task leaves a sum that a later row loop finishes.
   """
 
-  stage: Stage
+  row_loop: RowLoop
   rows: Ranges
   walks: Sequence[Walk]
   team: int = 1
@@ -134,11 +134,11 @@ class Tiling:
 
   def arrays(self) -> list[Array]:
     """Returns what it reads, and then what it writes."""
-    read = [address.array for _, address in self.stage.loads()]
+    read = [address.array for _, address in self.row_loop.loads()]
     return list(dict.fromkeys(read + self.written()))
 
   def written(self) -> list[Array]:
-    return [self.parts.get(w, to).array for _, w, to in self.stage.outputs()]
+    return [self.parts.get(w, to).array for _, w, to in self.row_loop.outputs()]
 
   def sums(self) -> list[Sum]:
     return [
@@ -164,20 +164,20 @@ class Tiling:
     vectors = [f"{walk.runs} x {walk.run}" for walk in self.walks]
     return (
       f"{self.tasks} tasks of {self.team} threads; blocks {self.blocks}; "
-      f"vectors of {', '.join(vectors)}\n{self.stage}"
+      f"vectors of {', '.join(vectors)}\n{self.row_loop}"
     )
 
 
 def tile(
-  stage: Stage, walks: Sequence[Walk], team: int, most: Limits
+  row_loop: RowLoop, walks: Sequence[Walk], team: int, most: Limits
 ) -> Tiling:
-  """Returns a stage's tasks."""
-  tiling = Tiling(stage, stage.rows, walks, team)
-  if not stage.has_folds:
+  """Returns a row loop's tasks."""
+  tiling = Tiling(row_loop, row_loop.rows, walks, team)
+  if not row_loop.has_folds:
     (walk,) = walks
     tiling.rows, tiling.walks = walk.outer, [walk._replace(outer=())]
   grains = dict.fromkeys(tiling.rows, 1)
-  if not stage.has_folds and walk.inner:
+  if not row_loop.has_folds and walk.inner:
     grains[walk.flat] = team * walk.width
   sums = tiling.sums()
 
@@ -236,8 +236,8 @@ def _finisher(tiling: Tiling, total: Sum) -> Piece:
   return Piece(box, to, load, write.combine)
 
 
-# Takes the stages of one wave, and whether they only finish reductions.
-Tiler = Callable[[Sequence[Stage], bool], list[Tiling]]
+# Takes the row loops of one wave, and whether they only finish reductions.
+Tiler = Callable[[Sequence[RowLoop], bool], list[Tiling]]
 
 
 def tilings(
@@ -247,7 +247,7 @@ def tilings(
   for pieces in waves:
     finishing = False
     while pieces:
-      wave = tiler(stages_lib.stages(pieces), finishing)
+      wave = tiler(row_loops_lib.row_loops(pieces), finishing)
       sums = [(x, total) for x in wave for total in x.sums()]
       unfinished = {
         total.to.array for x, total in sums if x.num_parts(total) > 1

@@ -49,7 +49,7 @@ class Block(NamedTuple):
   offset: int  # In elements.
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
   """The library's answer for a problem. `blocks` ascend by offset."""
 
   weight_bytes: int
@@ -113,17 +113,17 @@ class Vendor:
       return reason
     return None
 
-  def plan(self, problem: Problem) -> Plan:
+  def plan(self, problem: Problem) -> MemoryPlan:
     """Asks the library, which may raise NotImplementedError or RuntimeError."""
     return _plan(self, problem)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(vendor: Vendor, problem: Problem) -> Plan:
+def _plan(vendor: Vendor, problem: Problem) -> MemoryPlan:
   device = vendor.find_device(vendor.platform)
   module = native.module(vendor.platform)
   *sizes, blocks = module.plan(device, problem.attributes())
-  return Plan._make([*sizes, tuple(map(Block._make, blocks))])
+  return MemoryPlan._make([*sizes, tuple(map(Block._make, blocks))])
 
 
 CUDNN = Vendor("cudnn", "cuda", ("libcudnn.so.9",), ("libcuda.so.1",))

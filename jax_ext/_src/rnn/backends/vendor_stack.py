@@ -17,7 +17,7 @@ from ...lax_utils import ffi
 from ..spec import GATES
 from ..spec import types_of
 from ..spec import Weights
-from .vendor import Plan
+from .vendor import MemoryPlan
 from .vendor import Problem
 from .vendor import Vendor
 
@@ -53,7 +53,7 @@ class Stack:
   problem: Problem
 
   @property
-  def plan(self) -> Plan:
+  def plan(self) -> MemoryPlan:
     return self.vendor.plan(self.problem)
 
   def pack(self, weights: Sequence[Weights]) -> jax.Array:
