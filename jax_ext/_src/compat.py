@@ -1,7 +1,7 @@
 """The only module that imports `jax._src` or depends on JAX's version.
 
-Private names are looked up when they are used, so one that a new JAX has renamed
-breaks only what needs it.
+Private names are looked up when they are used, so one that a new JAX has
+renamed breaks only what needs it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -43,8 +43,8 @@ class _Private:
     except (AttributeError, ImportError) as error:
       raise ImportError(
         f"This part of jax_ext needs {self._name}.{name}, which JAX "
-        f"{jax.__version__} lacks. It is tested with JAX {_TESTED}: install one "
-        "of those, or a newer jax_ext."
+        f"{jax.__version__} lacks. It is tested with JAX {_TESTED}: install "
+        "one of those, or a newer jax_ext."
       ) from error
     setattr(self, name, value)
     return value
@@ -423,9 +423,7 @@ def register_partial_eval_rules(
   def on_equation(_: Any, unknown: Any, staged: Any, eqn: JaxprEqn) -> Any:
     known, results = split_equation(unknown, eqn)
     needed = [
-      x
-      for x, at in zip(eqn.invars, staged)
-      if isinstance(x, Var) and not at
+      x for x, at in zip(eqn.invars, staged) if isinstance(x, Var) and not at
     ]
     return known, eqn, list(results), [True] * len(results), needed
 

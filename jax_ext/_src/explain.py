@@ -11,8 +11,8 @@ import numpy as np
 
 from .lax_utils import autodiff
 from .lax_utils import kernels
-from .lax_utils import primitives
 from .lax_utils import phases
+from .lax_utils import primitives
 
 
 @dataclasses.dataclass(frozen=True)

@@ -152,7 +152,8 @@ class Team::Board {
 
   void Post(int64_t tasks, int workers, const void* context,
             Function function) {
-    assert(tasks < int64_t{1} << 32 && workers <= static_cast<int>(queues_.size()));
+    assert(tasks < int64_t{1} << 32 &&
+           workers <= static_cast<int>(queues_.size()));
     context_ = context;
     function_ = function;
     posted_tasks_ += tasks;

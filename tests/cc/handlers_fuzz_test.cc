@@ -84,8 +84,10 @@ FfiCall RnnCall(Dice& dice) {
   const FfiArray x = {data, {outer, inner, s.input}};
   const FfiArray y = {data, {outer, inner, s.layer_output()}};
   const FfiArray saved = {
-      state, {s.pseudo_layers(), s.steps, s.batch, cpu::rnn::Record(s).saved_width}};
-  std::vector<FfiArray> states = {{state, {s.pseudo_layers(), s.batch, s.output()}}};
+      state,
+      {s.pseudo_layers(), s.steps, s.batch, cpu::rnn::Record(s).saved_width}};
+  std::vector<FfiArray> states = {
+      {state, {s.pseudo_layers(), s.batch, s.output()}}};
   if (s.cell == Cell::kLstm) {
     states.push_back({state, {s.pseudo_layers(), s.batch, s.hidden}});
   }
@@ -102,9 +104,10 @@ FfiCall RnnCall(Dice& dice) {
   };
   std::vector<FfiArray> weights;
   const int64_t sums = s.gates() * s.hidden, biases = 2 * flag("has_bias");
-  for (int64_t pseudo_layer = 0; pseudo_layer < s.pseudo_layers(); ++pseudo_layer) {
-    weights.push_back(
-        matrix(s.gates(), s.hidden, s.layer_input(pseudo_layer / s.directions())));
+  for (int64_t pseudo_layer = 0; pseudo_layer < s.pseudo_layers();
+       ++pseudo_layer) {
+    weights.push_back(matrix(s.gates(), s.hidden,
+                             s.layer_input(pseudo_layer / s.directions())));
     weights.push_back(matrix(s.gates(), s.hidden, s.output()));
     weights.insert(weights.end(), biases, {weight, {sums}});
     if (s.projection) weights.push_back(matrix(1, s.projection, s.hidden));

@@ -29,17 +29,19 @@ struct Network {
       for (double& value : values) value = uniform(rng);
       return values;
     };
-    const int64_t positions = s.batch * s.steps, states = s.pseudo_layers() * s.batch;
+    const int64_t positions = s.batch * s.steps,
+                  states = s.pseudo_layers() * s.batch;
     const int64_t cells = s.cell == Cell::kLstm ? s.hidden : 0;
     operands = {draw(positions * s.input), draw(states * s.output()),
                 draw(states * cells)};
     cotangents = {draw(positions * s.layer_output()), draw(states * s.output()),
                   draw(states * cells)};
-    for (int64_t pseudo_layer = 0; pseudo_layer < s.pseudo_layers(); ++pseudo_layer) {
+    for (int64_t pseudo_layer = 0; pseudo_layer < s.pseudo_layers();
+         ++pseudo_layer) {
       const int64_t sums = s.gates() * s.hidden;
       for (int64_t size :
-           {sums * s.layer_input(pseudo_layer / s.directions()), sums * s.output(), sums,
-            sums, s.projection * s.hidden}) {
+           {sums * s.layer_input(pseudo_layer / s.directions()),
+            sums * s.output(), sums, sums, s.projection * s.hidden}) {
         operands.push_back(draw(size, 1 / std::sqrt(s.hidden)));
       }
     }
@@ -57,7 +59,8 @@ struct Network {
   template <typename Pointer, typename All>
   std::vector<WeightsOf<Pointer>> WeightsIn(All& arrays) const {
     std::vector<WeightsOf<Pointer>> all;
-    for (int64_t pseudo_layer = 0; pseudo_layer < shape.pseudo_layers(); ++pseudo_layer) {
+    for (int64_t pseudo_layer = 0; pseudo_layer < shape.pseudo_layers();
+         ++pseudo_layer) {
       auto* w = &arrays[kWeights + pseudo_layer * kPerPseudoLayer];
       all.push_back({w[kIh].data(), w[kHh].data(), w[kBiasIh].data(),
                      w[kBiasHh].data(),
@@ -123,8 +126,8 @@ struct Network {
         std::fill_n(c, cells, 0);
       }
       if (!mask[at]) continue;
-      Step(&operands[kWeights + pseudo_layer * kPerPseudoLayer], &x[at * s.layer_input(layer)],
-           h, c);
+      Step(&operands[kWeights + pseudo_layer * kPerPseudoLayer],
+           &x[at * s.layer_input(layer)], h, c);
       std::copy_n(h, s.output(),
                   &out[0][at * s.layer_output() + direction * s.output()]);
     }

@@ -11,7 +11,7 @@ constexpr CacheSizes kSmallL2 = {512 << 10, 32 << 20};
 constexpr CacheSizes kLargeL2 = {2 << 20, 32 << 20};
 
 WorkPlan PlanOf(const Shape& shape, Job job, int workers,
-            const CacheSizes& caches = kSmallL2) {
+                const CacheSizes& caches = kSmallL2) {
   return MakePlan({shape}, job, workers, caches);
 }
 
@@ -56,7 +56,8 @@ TEST(Plan, SlicesHaveEqualWorkWhenLengthsAreSorted) {
   Problem problem;
   problem.shape = {Cell::kLstm, 64, 1000, 64, 64};
   problem.lengths = lengths.data();
-  const WorkPlan plan = MakePlan(problem, Job::kBackwardWithWeights, 2, kSmallL2);
+  const WorkPlan plan =
+      MakePlan(problem, Job::kBackwardWithWeights, 2, kSmallL2);
   EXPECT_EQ(plan.slices.size(), 2u);
   EXPECT_EQ(plan.slices[0].end, 9);
 }
@@ -83,7 +84,8 @@ TEST(Plan, NeverHasMoreWorkersThanItIsGiven) {
           const Shape s = {Cell::kLstm, batch, 100, 40, hidden, 0, 3, both};
           for (Job job : {Job::kForward, Job::kBackwardWithWeights}) {
             const WorkPlan plan = PlanOf(s, job, workers);
-            const int used = plan.slices.size() * plan.stations * plan.team_size;
+            const int used =
+                plan.slices.size() * plan.stations * plan.team_size;
             EXPECT_TRUE(0 < used && used <= workers)
                 << used << " of " << workers;
             EXPECT_EQ(plan.slices.back().end, batch);

@@ -28,7 +28,8 @@ Arrays RunForward(const Network& net, ThreadPool& pool,
   Arrays out = Unwritten(net.cotangents);
   const Shape& s = net.shape;
   if (saved)
-    saved->assign(s.pseudo_layers() * s.steps * s.batch * Record(s).saved_width, NAN);
+    saved->assign(s.pseudo_layers() * s.steps * s.batch * Record(s).saved_width,
+                  NAN);
   EXPECT_TRUE(Forward(net.AsProblem(),
                       {out[0].data(), out[1].data(), out[2].data(),
                        saved ? saved->data() : nullptr},

@@ -38,7 +38,6 @@ jax_ext_test(
         "//jax_ext",
         "//tests/fused:cases",
         "//tests/helpers/h100",
-        "//tests/scan:util",
         "//tools/benchmarks:fused_cases",
         "//tools/benchmarks:scan_cases",
     ],

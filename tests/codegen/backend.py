@@ -13,9 +13,9 @@ import zlib
 import jax
 
 from jax_ext._src.fused.frontend import primitive
-from tests.helpers import test_util
 from tests.codegen import gpu_on_host
 from tests.codegen import guard_pages
+from tests.helpers import test_util
 
 ON_HOST = os.environ.get("JAX_EXT_GPU_ON_HOST") == "1"
 NAME = "gpu" if ON_HOST or test_util.platform() == "cuda" else "cpu"

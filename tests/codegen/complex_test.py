@@ -5,8 +5,8 @@ from jax import lax
 import numpy as np
 
 from jax_ext._src.codegen import complex_numbers
-from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
+from tests.helpers import test_util
 
 _DTYPES = [np.complex64, np.complex128]
 

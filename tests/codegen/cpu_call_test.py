@@ -18,9 +18,9 @@ from jax_ext._src import native
 from jax_ext._src.codegen import cpu_call
 from jax_ext._src.codegen import machine
 from jax_ext._src.codegen import target
-from tests.helpers import test_util
 from tests.codegen import guard_pages
 from tests.helpers import fresh_python
+from tests.helpers import test_util
 
 _MODES = ("off", *guard_pages.MODES)
 

@@ -11,9 +11,9 @@ from absl.testing import parameterized
 import numpy as np
 
 from jax_ext._src.codegen.elementwise import constants
-from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
 from tests.codegen import elementwise_references as references
+from tests.helpers import test_util
 
 
 class Case(NamedTuple):

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src.codegen.elementwise import narrow_floats
-from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
 from tests.codegen.elementwise_harness import op
+from tests.helpers import test_util
 
 _FLOATS = [np.dtype(t) for t in ("f4", "f8")]
 _INTEGERS = [

@@ -9,8 +9,8 @@ from jax import lax
 import numpy as np
 from scipy import special
 
-from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
+from tests.helpers import test_util
 
 _COUNT = harness.SAMPLES // 8
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext._src.codegen.elementwise import recipes
-from tests.helpers import test_util
 from tests.codegen import elementwise_harness as harness
+from tests.helpers import test_util
 
 _INTEGER_ONLY = {
   *"clz mulhi not population_count shift_left".split(),

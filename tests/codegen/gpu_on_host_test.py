@@ -15,10 +15,10 @@ import jax_ext
 from jax_ext._src.codegen.gpu import rows
 from jax_ext._src.codegen.gpu import threads
 from jax_ext._src.codegen.regions import vectors
-from tests.helpers import test_util
 from tests.codegen import gpu_on_host
 from tests.fused import cases
 from tests.helpers import fresh_python
+from tests.helpers import test_util
 
 _MAP_NORESERVE = 0x4000
 _OVERRUN = """

@@ -13,8 +13,8 @@ from jax_ext._src import diagnostics
 from jax_ext._src.codegen import elf
 from jax_ext._src.codegen import machine
 from jax_ext._src.codegen import target
-from tests.helpers import test_util
 from tests.helpers import fresh_python
+from tests.helpers import test_util
 
 _TARGETS = [(name, cpu) for name, cpu in target.CPUS.items()]
 

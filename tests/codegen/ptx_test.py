@@ -17,9 +17,9 @@ from jax_ext import prims
 from jax_ext._src import compat
 from jax_ext._src import diagnostics
 from jax_ext._src.codegen.gpu import call
-from tests.helpers import test_util
 from tests.codegen import backend
 from tests.fused import cases
+from tests.helpers import test_util
 from tests.helpers.h100 import h100
 from tools.benchmarks import fused_cases
 from tools.benchmarks import scan_cases

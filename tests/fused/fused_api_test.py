@@ -21,9 +21,9 @@ from jax_ext._src import diagnostics
 from jax_ext._src import native
 from jax_ext.fused import fused
 from jax_ext.fused import FusionError
-from tests.helpers import test_util
 from tests.codegen import backend
 from tests.fused import cases
+from tests.helpers import test_util
 
 Space = jax.memory.Space
 CLOSE = dict(rtol=1e-4, atol=1e-5)

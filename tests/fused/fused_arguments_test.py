@@ -14,9 +14,9 @@ import numpy as np
 
 import jax_ext
 from jax_ext import fused
-from tests.helpers import test_util
 from tests.fused import cases
 from tests.helpers import fresh_python
+from tests.helpers import test_util
 
 X = np.float32([1, 2])
 

@@ -14,11 +14,11 @@ from jax_ext import fused
 from jax_ext import prims
 from jax_ext._src import native
 from jax_ext._src.codegen.regions import search
-from tests.helpers import test_util
 from tests.codegen import backend
 from tests.codegen import guard_pages
 from tests.fused import cases
 from tests.fused import random_regions
+from tests.helpers import test_util
 
 _FIRST = int(os.environ.get("JAX_EXT_FIRST_SEED", 0))
 _TRIALS = int(os.environ.get("JAX_EXT_FUZZ_TRIALS", 30))

@@ -11,9 +11,9 @@ import numpy as np
 
 import jax_ext
 from jax_ext import fused
-from tests.helpers import test_util
 from tests.codegen import backend
 from tests.codegen import guard_pages
+from tests.helpers import test_util
 
 
 def swiglu(xp, x):

@@ -14,8 +14,8 @@ import scipy.special
 
 from jax_ext import nn
 from jax_ext import prims
-from tests.helpers import test_util
 from tests.codegen import backend
+from tests.helpers import test_util
 
 INF, NAN = np.inf, np.nan
 CLOSE = dict(rtol=1e-5, atol=1e-6)

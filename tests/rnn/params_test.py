@@ -90,7 +90,9 @@ class InitTest(test_util.TestCase):
 
   def test_forget_bias(self):
     usual = _init("lstm", 4, 6, num_layers=2, dtype="bfloat16").weights
-    params = _init("lstm", 4, 6, num_layers=2, dtype="bfloat16", forget_bias=1.5)
+    params = _init(
+      "lstm", 4, 6, num_layers=2, dtype="bfloat16", forget_bias=1.5
+    )
     expected = {name: np.array(w) for name, w in usual.items()}
     for layer in "01":
       expected[f"bias_ih_l{layer}"][6:12] = 1.5

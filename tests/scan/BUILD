@@ -10,8 +10,8 @@ py_library(
     ],
     deps = [
         "//jax_ext:scan",
-        "//tests/helpers:test_util",
         "//tests/codegen:support",
+        "//tests/helpers:test_util",
     ],
 )
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
-from tests.helpers import test_util
 from tests.codegen import backend
+from tests.helpers import test_util
 from tests.scan import util
 
 

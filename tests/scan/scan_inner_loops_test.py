@@ -11,8 +11,8 @@ import numpy as np
 
 import jax_ext
 from jax_ext._src.scan import blocking
-from tests.helpers import test_util
 from tests.codegen import backend
+from tests.helpers import test_util
 from tests.scan import util
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
-from tests.helpers import test_util
 from tests.codegen import backend
+from tests.helpers import test_util
 from tests.scan import util
 
 _INTEGERS = "int8 uint8 int16 uint16 int32 uint32 int64 uint64".split()

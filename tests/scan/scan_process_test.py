@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
-from tests.helpers import test_util
 from tests.helpers import fresh_python
+from tests.helpers import test_util
 from tests.scan import util
 
 _LOAD = """

@@ -17,9 +17,9 @@ import numpy as np
 
 import jax_ext
 from jax_ext._src.codegen import sections
-from tests.helpers import test_util
 from tests.codegen import backend
 from tests.codegen import guard_pages
+from tests.helpers import test_util
 from tests.scan import util
 
 

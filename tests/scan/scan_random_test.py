@@ -7,9 +7,9 @@ from absl.testing import parameterized
 import jax
 import numpy as np
 
-from tests.helpers import test_util
 from tests.codegen import backend
 from tests.codegen import guard_pages
+from tests.helpers import test_util
 from tests.scan import random_steps
 from tests.scan import util
 

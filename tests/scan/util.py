@@ -14,8 +14,8 @@ from jax_ext._src.codegen import divide
 from jax_ext._src.codegen import pipeline
 from jax_ext._src.codegen import schedule
 from jax_ext._src.codegen import vectorise
-from tests.helpers import test_util
 from tests.codegen import backend
+from tests.helpers import test_util
 
 # Raises where XLA would otherwise take over.
 scan = functools.partial(jax_ext.scan, implementation=backend.NAME)

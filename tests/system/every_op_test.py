@@ -39,8 +39,13 @@ except (ImportError, jax_ext.FusionError) as error:
 
 
 def _tanh_cell(x, **options):
-  weights = {"weight_ih_l0": np.zeros((1, 1), "f"), "weight_hh_l0": np.ones((1, 1), "f")}
-  return rnn.apply(rnn.Params(weights, "tanh"), x.reshape(1, -1, 1), **options)[0]
+  weights = {
+    "weight_ih_l0": np.zeros((1, 1), "f"),
+    "weight_hh_l0": np.ones((1, 1), "f"),
+  }
+  return rnn.apply(rnn.Params(weights, "tanh"), x.reshape(1, -1, 1), **options)[
+    0
+  ]
 
 
 def _smooth(x):
@@ -89,7 +94,9 @@ class EveryOpTest(test_util.TestCase):
     self.assertIsNone(checked(jnp.array([1, np.nan]))[0].get())
 
   def test_a_renamed_private_module_breaks_only_what_needs_it(self):
-    output = fresh_python.run("-c", _WITHOUT_A_PRIVATE_MODULE, "source_info_util")
+    output = fresh_python.run(
+      "-c", _WITHOUT_A_PRIVATE_MODULE, "source_info_util"
+    )
     values, error = output.splitlines()
     self.assertEqual(values, "[1.0, 2.0, 3.0]")
     version = re.escape(jax.__version__)

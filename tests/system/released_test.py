@@ -64,12 +64,16 @@ def _streams():
     "seeds": prims.seeds(key, 2),
     "randint": prims.randint(seed, (9,), -5, 1000),
     "dropout": nn.dropout(key, ones, 0.5),
-    "rnn dropout": rnn.apply(rnn.Params(weights, "relu"), ones, dropout=0.5, key=key)[0],
+    "rnn dropout": rnn.apply(
+      rnn.Params(weights, "relu"), ones, dropout=0.5, key=key
+    )[0],
     "init": rnn.init(key, "gru", 1, 2).weights["weight_hh_l0"],
   }
   for dtype in "float32", "bfloat16", "float16":
     values[f"rand {dtype}"] = prims.random(seed, (9,), dtype=dtype)
-  return {k: np.asarray(v).astype(float).ravel().tolist() for k, v in values.items()}
+  return {
+    k: np.asarray(v).astype(float).ravel().tolist() for k, v in values.items()
+  }
 
 
 def _normals():
@@ -92,7 +96,9 @@ def _public():
         continue
       yield f"{module_name}.{name}", value
       for method in "__call__", "from_params", "zero", "from_registers":
-        if inspect.isclass(value) and any(method in vars(c) for c in value.__mro__):
+        if inspect.isclass(value) and any(
+          method in vars(c) for c in value.__mro__
+        ):
           yield f"{module_name}.{name}.{method}", getattr(value, method)
 
 
@@ -110,13 +116,17 @@ def _parameters(function):
 
 
 def write(folder):
-  folder.joinpath("params.pickle").write_bytes(pickle.dumps(jax.device_get(_params(0))))
+  folder.joinpath("params.pickle").write_bytes(
+    pickle.dumps(jax.device_get(_params(0)))
+  )
   with ocp.StandardCheckpointer() as checkpointer:
     checkpointer.save(folder / "orbax", _params(0))
   state = nnx.to_pure_dict(nnx.state(_nnx(0)))
   folder.joinpath("nnx.msgpack").write_bytes(serialization.to_bytes(state))
   layer, variables = _linen(0)
-  folder.joinpath("linen.msgpack").write_bytes(serialization.to_bytes(variables))
+  folder.joinpath("linen.msgpack").write_bytes(
+    serialization.to_bytes(variables)
+  )
   eqx.tree_serialise_leaves(folder / "equinox.eqx", _equinox(0))
   outputs = {
     "params": rnn.apply(_params(0), _X),
@@ -125,12 +135,15 @@ def write(folder):
     "equinox": _equinox(0)(_X),
   }
   records = {
-    "outputs": {k: v[0].ravel().tolist() for k, v in outputs.items()} | {"randn": _normals()},
+    "outputs": {k: v[0].ravel().tolist() for k, v in outputs.items()}
+    | {"randn": _normals()},
     "streams": _streams(),
     "signatures": {name: _parameters(value) for name, value in _public()},
   }
   for name, record in records.items():
-    lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in record.items())
+    lines = ",\n".join(
+      f"{json.dumps(k)}: {json.dumps(v)}" for k, v in record.items()
+    )
     folder.joinpath(f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
 
 
@@ -147,7 +160,9 @@ class ReleasedTest(parameterized.TestCase):
   def test_pickle(self):
     data = (_FOLDER / "params.pickle").read_bytes()
     self.assertIn(b"jax_ext._src.rnn.params", data)
-    self.assert_gives("params", functools.partial(rnn.apply, pickle.loads(data)))
+    self.assert_gives(
+      "params", functools.partial(rnn.apply, pickle.loads(data))
+    )
 
   def test_orbax(self):
     with ocp.StandardCheckpointer() as checkpointer:
@@ -156,7 +171,9 @@ class ReleasedTest(parameterized.TestCase):
 
   def test_nnx(self):
     graph, state = nnx.split(_nnx(1))
-    stored = serialization.msgpack_restore((_FOLDER / "nnx.msgpack").read_bytes())
+    stored = serialization.msgpack_restore(
+      (_FOLDER / "nnx.msgpack").read_bytes()
+    )
     like = nnx.to_pure_dict(state)
     self.assertEqual(jax.tree.structure(stored), jax.tree.structure(like))
     nnx.replace_by_pure_dict(state, stored)
@@ -164,7 +181,9 @@ class ReleasedTest(parameterized.TestCase):
 
   def test_linen(self):
     layer, like = _linen(1)
-    stored = serialization.msgpack_restore((_FOLDER / "linen.msgpack").read_bytes())
+    stored = serialization.msgpack_restore(
+      (_FOLDER / "linen.msgpack").read_bytes()
+    )
     self.assertEqual(jax.tree.structure(stored), jax.tree.structure(like))
     self.assert_gives("linen", functools.partial(layer.apply, stored))
 
@@ -180,7 +199,9 @@ class ReleasedTest(parameterized.TestCase):
 
   def test_streams(self):
     self.assertEqual(_streams(), _stored("streams"))
-    np.testing.assert_allclose(_normals(), _stored("outputs")["randn"], rtol=1e-6)
+    np.testing.assert_allclose(
+      _normals(), _stored("outputs")["randn"], rtol=1e-6
+    )
 
   def test_old_calls_still_bind(self):
     now = {name: _parameters(value) for name, value in _public()}
@@ -197,7 +218,9 @@ class ReleasedTest(parameterized.TestCase):
           _, new_kind, new_default = new.pop(parameter)
           self.assertIn(new_kind, (kind, "POSITIONAL_OR_KEYWORD"), parameter)
           self.assertEqual(new_default, default, parameter)
-        required = [p for p in new.values() if p[2] == _REQUIRED and "VAR" not in p[1]]
+        required = [
+          p for p in new.values() if p[2] == _REQUIRED and "VAR" not in p[1]
+        ]
         self.assertEmpty(required)
 
 

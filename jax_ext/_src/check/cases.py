@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ... import fused
 from ... import hopper
 from ... import nn
 from ... import prims
 from ... import rnn
 from ... import scan
+from ...fused import fused
 
 _RNN = {"cpu": "cpu", "cuda": "cudnn", "rocm": "miopen"}
 _GENERATED = {"cpu": "cpu", "cuda": "gpu"}
@@ -74,7 +74,7 @@ def _rnn(
 
 
 def _layer_norm(x: Any, scale: Any, implementation: str) -> Any:
-  @fused.fused(implementation=implementation)
+  @fused(implementation=implementation)
   def region(x: Any, scale: Any) -> Any:
     centred = x - x.mean(-1, keepdims=True)
     variance = jnp.square(centred).mean(-1, keepdims=True)

@@ -96,4 +96,11 @@ def call(
     shared_bytes=shared_bytes,
     scratch_bytes=scratch_bytes,
   )
-  return ffi.call(TARGET, list(result_types), operands, {"kernel": kernel}, aliases=aliases, name=name)
+  return ffi.call(
+    TARGET,
+    list(result_types),
+    operands,
+    {"kernel": kernel},
+    aliases=aliases,
+    name=name,
+  )

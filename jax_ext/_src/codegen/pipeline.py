@@ -81,7 +81,9 @@ def region_tilings(program: Program, target: Processor) -> list[list[Tiling]]:
   return waves
 
 
-def generate_region(program: Program, target: Processor) -> entries_lib.CpuKernel:
+def generate_region(
+  program: Program, target: Processor
+) -> entries_lib.CpuKernel:
   """Runs the passes that follow `translate_region`."""
   waves = region_tilings(program, target)
   overwritten = aliasing.in_place(program, waves)

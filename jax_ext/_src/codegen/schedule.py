@@ -251,7 +251,9 @@ def _unroll(nest: Nest, body: Sequence[Node], limit: float) -> float:
   return total
 
 
-def schedule(stage: Stage, vectors: vectorise.Vectors, target: Processor) -> Nest:
+def schedule(
+  stage: Stage, vectors: vectorise.Vectors, target: Processor
+) -> Nest:
   """Returns the loops of one task."""
   scheduler = _Scheduler(stage, vectors, target)
   prologue, before, recurrence, after, epilogue = map(

@@ -1,5 +1,6 @@
 package(default_visibility = [
-    "//jax_ext:__pkg__", "//jax_ext/_src/nn:__pkg__",
+    "//jax_ext:__pkg__",
+    "//jax_ext/_src/nn:__pkg__",
     "//tests:__subpackages__",
 ])
 

@@ -20,14 +20,14 @@ from .call import Call
 from .kernels import Kernel
 from .levels import FlatFunction
 from .levels import Level
-from .primitives import Levels
 from .phases import Derivative
 from .phases import Forward
 from .phases import is_inexact
+from .phases import Phase
 from .phases import pick
 from .phases import place
-from .phases import Phase
 from .phases import Tangent
+from .primitives import Levels
 
 # Differentiating a reference leaves only plain JAX. The name of the jit around
 # it survives, and leads `explain` back to the phase.

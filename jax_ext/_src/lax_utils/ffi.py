@@ -94,4 +94,4 @@ def call(
   """
   types, tree = jax.tree.flatten(results)
   invocation = _Invocation(name or target, target, aliases or {}, attributes)
-  return tree.unflatten(invocation(types, operands))
+  return jax.tree.unflatten(tree, invocation(types, operands))

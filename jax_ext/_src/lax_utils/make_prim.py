@@ -10,8 +10,8 @@ from .. import compat
 from . import autodiff
 from . import call as call_lib
 from . import kernels as kernels_lib
-from . import primitives
 from . import phases
+from . import primitives
 from . import standard
 
 

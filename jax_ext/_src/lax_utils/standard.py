@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.memory import Space
 from jax.sharding import AbstractMesh
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec
@@ -15,7 +16,6 @@ from .. import compat
 
 # Takes the operands' abstract values and the primitive's parameters.
 Rule = Callable[..., Any]
-Space = jax.memory.Space
 
 
 def operand_types(avals: Sequence[Any]) -> str:

@@ -6,7 +6,11 @@ py_library(
         "cpu.py",
         "window.py",
     ],
-    visibility = ["//jax_ext:__pkg__", "//jax_ext/_src/codegen:__pkg__", "//jax_ext/_src/nn:__pkg__"],
+    visibility = [
+        "//jax_ext:__pkg__",
+        "//jax_ext/_src/codegen:__pkg__",
+        "//jax_ext/_src/nn:__pkg__",
+    ],
     deps = [
         "//jax_ext/_src:native",
         "//jax_ext/_src/lax_utils",
@@ -24,7 +28,9 @@ py_library(
         ],
     ),
     visibility = [
-        "//jax_ext:__pkg__", "//jax_ext/_src/codegen:__pkg__", "//jax_ext/_src/nn:__pkg__",
+        "//jax_ext:__pkg__",
+        "//jax_ext/_src/codegen:__pkg__",
+        "//jax_ext/_src/nn:__pkg__",
         "//tests:__subpackages__",
     ],
     deps = [":lowerings"],

@@ -78,7 +78,9 @@ def _softmax_save(x: jax.Array, *, axis: int) -> tuple[Any, Any]:
     (*x.shape[:axis], 1, *x.shape[axis + 1 :]),
     jnp.promote_types(x.dtype, np.float32),
   )
-  wide = ffi.call("jax_ext_online_softmax", [statistic] * 2, [x], {"axis": np.int64(axis)})
+  wide = ffi.call(
+    "jax_ext_online_softmax", [statistic] * 2, [x], {"axis": np.int64(axis)}
+  )
   return tuple(s.astype(x.dtype) for s in wide), tuple(wide)
 
 
@@ -88,8 +90,11 @@ def _softmax_backward(
   (x,), (maximum, total) = operands, statistics
   d_maximum, d_total = (c.astype(total.dtype) for c in cotangents)
   dx = ffi.call(
-    "jax_ext_online_softmax_backward", jax.ShapeDtypeStruct(x.shape, x.dtype),
-    [x, maximum, d_maximum - total * d_total, d_total], {"axis": np.int64(axis)})
+    "jax_ext_online_softmax_backward",
+    jax.ShapeDtypeStruct(x.shape, x.dtype),
+    [x, maximum, d_maximum - total * d_total, d_total],
+    {"axis": np.int64(axis)},
+  )
   return (dx,)
 
 

@@ -25,7 +25,10 @@ py_library(
             "spec.py",
         ],
     ),
-    visibility = ["//jax_ext:__pkg__", "//jax_ext/_src/layers:__pkg__"],
+    visibility = [
+        "//jax_ext:__pkg__",
+        "//jax_ext/_src/layers:__pkg__",
+    ],
     deps = [
         ":spec",
         "//jax_ext/_src:native",

@@ -69,11 +69,15 @@ def _register_with_flax(serialization: Any) -> None:
     stored = state.get("weights", {})
     # Flax would ignore the extra ones, and so drop whole layers.
     if differing := sorted(stored.keys() ^ params.weights.keys()):
-      raise ValueError(f"The stored weights and {params!r} differ in {differing}.")
+      raise ValueError(
+        f"The stored weights and {params!r} differ in {differing}."
+      )
     weights = serialization.from_state_dict(dict(params.weights), stored)
     return dataclasses.replace(params, weights=weights)
 
-  serialization.register_serialization_state(Params, save, restore, override=True)
+  serialization.register_serialization_state(
+    Params, save, restore, override=True
+  )
 
 
 after_import.when_imported("flax.serialization", _register_with_flax)
@@ -316,7 +320,9 @@ def init(
   def draw(key: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Array:
     if orthogonal and name.startswith("weight_hh"):
       gates = (spec.GATES[cell],)
-      return jax.random.orthogonal(key, hidden_size, gates, wide, shape[1]).reshape(shape)
+      return jax.random.orthogonal(
+        key, hidden_size, gates, wide, shape[1]
+      ).reshape(shape)
     weight = jax.random.uniform(key, shape, wide, -bound, bound)
     if forget_bias is not None and name.startswith("bias"):
       value = forget_bias if name.startswith("bias_ih") else 0

@@ -32,7 +32,9 @@ from . import reference
 _NO_HOISTING = ("cpu",)
 
 
-def bind(loop: Loop, options: LoopOptions, operands: Sequence[Any]) -> list[Any]:
+def bind(
+  loop: Loop, options: LoopOptions, operands: Sequence[Any]
+) -> list[Any]:
   if not loop.results:
     return []
   return scan_p.bind(*operands, **params_of(loop, options))

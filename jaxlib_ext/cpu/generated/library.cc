@@ -18,7 +18,7 @@ constexpr int64_t kListedRows = 256;
 // Calls `body` on parts of [0, size), on as many workers as `products` pay for.
 template <typename Body>
 void SplitAmongTeam(const Library& library, int64_t products, int64_t size,
-           int64_t grain, const Body& body) {
+                    int64_t grain, const Body& body) {
   const int64_t workers = library.team ? library.team->size() : 1;
   const int64_t tasks =
       std::min({workers, products / kMinTaskProducts, size / grain});
@@ -69,8 +69,9 @@ template <typename T>
 void PackWeights(const Library& library, const Product& p) {
   RightMatrix<T> right = Right<T>(p);
   right.packed = static_cast<T*>(p.result.data);
-  SplitAmongTeam(library, kMemoryBoundRows * p.short_side * p.columns, right.columns,
-        TileColumns<T>(), [&](Range columns) { Pack(right, columns); });
+  SplitAmongTeam(library, kMemoryBoundRows * p.short_side * p.columns,
+                 right.columns, TileColumns<T>(),
+                 [&](Range columns) { Pack(right, columns); });
 }
 
 template <typename T>
@@ -83,21 +84,23 @@ void MultiplyRows(const Library& library, const Product& p) {
   const int64_t run = stride < 0 ? p.inner : rows;
   const int64_t products =
       std::max(rows, kMemoryBoundRows) * p.short_side * p.columns;
-  SplitAmongTeam(library, products, p.columns, TileColumns<T>(), [&](Range columns) {
-    const T* list[kListedRows];
-    for (int64_t start = 0; start < rows; start += run) {
-      const int64_t blocks = CeilDiv(run, kListedRows);
-      for (int64_t block = 0; block < blocks; ++block) {
-        const Range part = Part(run, blocks, block);
-        const int64_t first = start + part.begin;
-        ListRows(p, p.left, {first, start + part.end}, list);
-        const Table<T> result = {Row<T>(p, p.result, first),
-                                 stride < 0 ? p.result.inner_stride : stride};
-        Multiply(LeftMatrix<T>::Scattered(part.size(), list), right, columns,
-                 ResultMatrix<T>::Overwrite(result));
-      }
-    }
-  });
+  SplitAmongTeam(
+      library, products, p.columns, TileColumns<T>(), [&](Range columns) {
+        const T* list[kListedRows];
+        for (int64_t start = 0; start < rows; start += run) {
+          const int64_t blocks = CeilDiv(run, kListedRows);
+          for (int64_t block = 0; block < blocks; ++block) {
+            const Range part = Part(run, blocks, block);
+            const int64_t first = start + part.begin;
+            ListRows(p, p.left, {first, start + part.end}, list);
+            const Table<T> result = {
+                Row<T>(p, p.result, first),
+                stride < 0 ? p.result.inner_stride : stride};
+            Multiply(LeftMatrix<T>::Scattered(part.size(), list), right,
+                     columns, ResultMatrix<T>::Overwrite(result));
+          }
+        }
+      });
 }
 
 // Writes some columns of the listed rows as the rows of `to`.

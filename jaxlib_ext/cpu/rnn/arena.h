@@ -45,7 +45,8 @@ class Arena {
     assert(reinterpret_cast<uintptr_t>(base) % 64 == 0);
     for (const auto& [array, offset, size] : requests_) {
       *array = base + offset;
-      ASAN_POISON_MEMORY_REGION(*array + RoundUp(size, kLine), kGap * sizeof(T));
+      ASAN_POISON_MEMORY_REGION(*array + RoundUp(size, kLine),
+                                kGap * sizeof(T));
     }
     return true;
   }

@@ -1,6 +1,6 @@
-// One pseudo-layer at a time from the top, and in each against time, a chunk at a time. Only
-// the gates' and the state's gradients are sequential: those of the input and
-// the weights are large products over the chunk.
+// One pseudo-layer at a time from the top, and in each against time, a chunk at
+// a time. Only the gates' and the state's gradients are sequential: those of
+// the input and the weights are large products over the chunk.
 
 #include <algorithm>
 #include <vector>
@@ -80,8 +80,8 @@ class BackwardPass {
       const int64_t pseudo_layer = layer * s_.directions();
       RunOne({pseudo_layer, dy, input, wide, {}});
       if (s_.bidirectional) {
-        RunOne({pseudo_layer + 1, dy.Shifted(s_.output()), input, layer > 0 ? wide : dx,
-                written});
+        RunOne({pseudo_layer + 1, dy.Shifted(s_.output()), input,
+                layer > 0 ? wide : dx, written});
       }
       dy = written;
     }
@@ -147,13 +147,16 @@ class BackwardPass {
     }
     PackAll(team_, to_pack);
 
-    if (want_weights_) sums_.Begin(flow.pseudo_layer, gradients_.weights[flow.pseudo_layer]);
+    if (want_weights_)
+      sums_.Begin(flow.pseudo_layer, gradients_.weights[flow.pseudo_layer]);
     ForEachGroup(team_, plan_, [&](int64_t slice, Range rows, Crew& crew) {
       Team& team = crew.team();
       Workspace<T>& work = workspaces_[slice];
       work.initial.Load(flow.pseudo_layer, rows, p_.h, p_.c);
-      work.gradients.Load(flow.pseudo_layer, rows, cotangents_.h, cotangents_.c);
-      Walk walk(p_, flow.pseudo_layer, Walk::kGradients, rows, plan_.chunk_entries);
+      work.gradients.Load(flow.pseudo_layer, rows, cotangents_.h,
+                          cotangents_.c);
+      Walk walk(p_, flow.pseudo_layer, Walk::kGradients, rows,
+                plan_.chunk_entries);
       while (walk.Next()) {
         if (const int64_t entries = walk.entries().size(); entries > 0) {
           Gather(team, work, walk.entries(), flow);
@@ -182,7 +185,8 @@ class BackwardPass {
     const int64_t width = s_.output() + s_.layer_input(flow.input.layer);
     ForEachRow(team, entries.size(), width, [&](int64_t i) {
       const Entry& entry = entries[i];
-      const int64_t step = PreviousStep(p_, flow.pseudo_layer, entry.row, entry.step);
+      const int64_t step =
+          PreviousStep(p_, flow.pseudo_layer, entry.row, entry.step);
       work.saved[i] = static_cast<const T*>(saved.At(entry));
       work.previous[i] = step < 0
                              ? work.initial.Outside(step, entry.row)
@@ -233,7 +237,8 @@ class BackwardPass {
     const auto recur = [&](int64_t step, int64_t task) {
       const Range units = first.Columns(task);
       const Range before = walk.EntriesOfTask(step - 1, first, task);
-      Fetch(first, work.Field(before, r_.state_width()), r_.dy - r_.state_width());
+      Fetch(first, work.Field(before, r_.state_width()),
+            r_.dy - r_.state_width());
       Propagate(work, before, units);
       const BackwardBlock<T> block =
           block_of(walk.EntriesOfTask(step, first, task), units);

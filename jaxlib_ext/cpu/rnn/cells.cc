@@ -130,14 +130,17 @@ struct Forward {
       const auto news = gated(0, e);
       const auto f = keep(r.gate(1), Sigmoid(d, sum(1)));
       const auto c = put(r.c, MulAdd(f, u.Get(previous + r.c), news));
-      put(kPass == Pass::kLstm ? 0 : r.inner_operand(), gated(3, TanhDividend(d, c)));
+      put(kPass == Pass::kLstm ? 0 : r.inner_operand(),
+          gated(3, TanhDividend(d, c)));
     } else if constexpr (kPass == Pass::kGru) {
       const auto reset = keep(r.gate(0), Sigmoid(d, sum(0)));
       const auto z = keep(r.gate(1), Sigmoid(d, sum(1)));
-      const auto candidate = MulAdd(reset, keep(r.candidate_from_h(), state(2)), input(2));
+      const auto candidate =
+          MulAdd(reset, keep(r.candidate_from_h(), state(2)), input(2));
       blend(z, keep(r.gate(2), Tanh(d, candidate)));
     } else if constexpr (kPass == Pass::kGruResetGate) {
-      put(r.inner_operand(), keep(r.gate(0), Sigmoid(d, sum(0))) * u.Get(previous));
+      put(r.inner_operand(),
+          keep(r.gate(0), Sigmoid(d, sum(0))) * u.Get(previous));
       put(r.gate(1), Sigmoid(d, sum(1)));
     } else if constexpr (kPass == Pass::kGruCandidate) {
       blend(u.Get(record + r.gate(1)),
@@ -224,7 +227,8 @@ struct Backward {
       put(0, dh * z);
       if constexpr (kPass == Pass::kGru) {
         const auto reset = saved(r.gate(0));
-        put(r.gate(0), dn * saved(r.candidate_from_h()) * SigmoidSlope(d, reset));
+        put(r.gate(0),
+            dn * saved(r.candidate_from_h()) * SigmoidSlope(d, reset));
         put(r.candidate_from_h(), dn * reset);
       }
     } else if constexpr (kPass == Pass::kTanh) {

@@ -14,7 +14,8 @@ namespace jax_ext::cpu::rnn {
 
 enum class Pass {
   kLstm,
-  kProjectedLstm,  // Leaves h in `inner_operand`, and finds its gradient in `inner`.
+  kProjectedLstm,  // Leaves h in `inner_operand`, and finds its gradient in
+                   // `inner`.
   kGru,
   // A GRU that resets before the product needs all of r before that product.
   kGruResetGate,

@@ -51,8 +51,8 @@ class ForwardPass {
       AdviseHugePages(y.data, positions * s_.layer_output() * SizeOf(y.dtype));
     }
     if (results_.saved) {
-      AdviseHugePages(results_.saved,
-                      s_.pseudo_layers() * positions * r_.saved_width * sizeof(T));
+      AdviseHugePages(results_.saved, s_.pseudo_layers() * positions *
+                                          r_.saved_width * sizeof(T));
     }
     ForEachGroup(team_, plan_, [&](int64_t slice, Range rows, Crew& crew) {
       Workspace<T>* work = &workspaces_[slice * plan_.stations];
@@ -66,7 +66,8 @@ class ForwardPass {
       }
     });
     if (y.data) ZeroSkippedSteps(team_, p_, y, s_.layer_output());
-    for (int64_t pseudo_layer = 0; results_.saved && pseudo_layer < s_.pseudo_layers(); ++pseudo_layer) {
+    for (int64_t pseudo_layer = 0;
+         results_.saved && pseudo_layer < s_.pseudo_layers(); ++pseudo_layer) {
       ZeroSkippedSteps(team_, p_, Sink::Saved(p_, results_.saved, pseudo_layer),
                        r_.saved_width);
     }
@@ -76,7 +77,8 @@ class ForwardPass {
  private:
   bool Prepare() {
     std::vector<const RightMatrix<T>*> to_pack;
-    for (int64_t pseudo_layer = 0; pseudo_layer < s_.pseudo_layers(); ++pseudo_layer) {
+    for (int64_t pseudo_layer = 0; pseudo_layer < s_.pseudo_layers();
+         ++pseudo_layer) {
       weights_[pseudo_layer].Request(arena_, p_, plan_, pseudo_layer, to_pack);
     }
     const int64_t entries = plan_.chunk_entries;
@@ -109,7 +111,8 @@ class ForwardPass {
     if (!arena_.Allocate()) return false;
 
     PackAll(team_, to_pack);
-    for (int64_t pseudo_layer = 0; pseudo_layer < s_.pseudo_layers(); ++pseudo_layer) {
+    for (int64_t pseudo_layer = 0; pseudo_layer < s_.pseudo_layers();
+         ++pseudo_layer) {
       weights_[pseudo_layer].LoadBiases(p_, pseudo_layer);
     }
     return true;
@@ -127,7 +130,8 @@ class ForwardPass {
       crew.leaders().ParallelFor(2, [&](int64_t direction, int) {
         const int64_t pseudo_layer = 2 * layer + direction,
                       station = direction % plan_.stations;
-        RunStack(crew.team(station), work[station], rows, {pseudo_layer, pseudo_layer + 1}, input,
+        RunStack(crew.team(station), work[station], rows,
+                 {pseudo_layer, pseudo_layer + 1}, input,
                  output.Shifted(direction * s_.output()));
       });
       if (results_.saved) {
@@ -140,12 +144,14 @@ class ForwardPass {
     }
   }
 
-  // Takes each chunk up through `pseudo_layers`, which go in one direction, so that no
-  // output but the last is ever stored whole. `output` may have no data.
+  // Takes each chunk up through `pseudo_layers`, which go in one direction, so
+  // that no output but the last is ever stored whole. `output` may have no
+  // data.
   void RunStack(Team& team, Workspace<T>& work, Range rows, Range pseudo_layers,
                 const LayerInput& input, const Sink& output) {
     LoadStates(work, rows, pseudo_layers);
-    Walk walk(p_, pseudo_layers.begin, Walk::kStates, rows, plan_.chunk_entries);
+    Walk walk(p_, pseudo_layers.begin, Walk::kStates, rows,
+              plan_.chunk_entries);
     while (walk.Next()) {
       LoadInputs(team, work, walk, input);
       TakeChunkUp(team, work, walk, pseudo_layers, work.inputs);
@@ -154,8 +160,8 @@ class ForwardPass {
     StoreStates(work, pseudo_layers);
   }
 
-  // Each station has some layers, and works on the chunk before that of the station
-  // below.
+  // Each station has some layers, and works on the chunk before that of the
+  // station below.
   void RunPipeline(Crew& crew, Workspace<T>* work, Range rows, const Sink& y) {
     const int stations = plan_.stations;
     const Walk start(p_, 0, Walk::kStates, rows, plan_.chunk_entries);
@@ -205,10 +211,11 @@ class ForwardPass {
   }
 
   // Leaves the last pseudo-layer's records in `work`.
-  void TakeChunkUp(Team& team, Workspace<T>& work, const Walk& walk, Range pseudo_layers,
-                   Table<T> inputs) {
+  void TakeChunkUp(Team& team, Workspace<T>& work, const Walk& walk,
+                   Range pseudo_layers, Table<T> inputs) {
     const std::vector<Entry>& entries = walk.entries();
-    for (int64_t pseudo_layer = pseudo_layers.begin; pseudo_layer < pseudo_layers.end; ++pseudo_layer) {
+    for (int64_t pseudo_layer = pseudo_layers.begin;
+         pseudo_layer < pseudo_layers.end; ++pseudo_layer) {
       if (pseudo_layer > pseudo_layers.begin) {
         inputs = work.inputs;
         HandOn(team, work, entries, pseudo_layer - 1, inputs);
@@ -216,7 +223,8 @@ class ForwardPass {
       States<T>& states = work.states[pseudo_layer - pseudo_layers.begin];
       PlaceRecords(work, entries, pseudo_layer);
       states.Link(walk, work.records, work.previous.data());
-      if (!entries.empty()) RunChunk(team, work, walk, inputs, weights_[pseudo_layer]);
+      if (!entries.empty())
+        RunChunk(team, work, walk, inputs, weights_[pseudo_layer]);
       states.Carry(team, walk, work.records);
     }
   }
@@ -234,7 +242,8 @@ class ForwardPass {
 
   // Makes the h of `pseudo_layer` the next layer's inputs.
   void HandOn(Team& team, const Workspace<T>& work,
-              const std::vector<Entry>& entries, int64_t pseudo_layer, Table<T> inputs) {
+              const std::vector<Entry>& entries, int64_t pseudo_layer,
+              Table<T> inputs) {
     const int64_t width = s_.output();
     ForEachRow(team, entries.size(), width, [&](int64_t i) {
       std::copy_n(work.records[i], width, inputs[i]);
@@ -308,8 +317,8 @@ class ForwardPass {
     };
     const auto finish = [&](int64_t step, int64_t task) {
       const ForwardBlock<T> block =
-          multiply(step, grids.second, task, work.records.data(), r_.inner_operand(),
-                   w.inner, nullptr);
+          multiply(step, grids.second, task, work.records.data(),
+                   r_.inner_operand(), w.inner, nullptr);
       if (pass == Pass::kGruCandidate) return ApplyGates(pass, block);
       for (int64_t row = 0; row < block.rows; ++row) {
         std::copy_n(block.from_state[row] + block.units.begin,

@@ -11,12 +11,14 @@
 
 namespace jax_ext::cpu::rnn {
 
-// One pseudo-layer's weights, ready for the forward pass. The gates are interleaved a
-// vector at a time, so that one product gives all the sums for some units.
+// One pseudo-layer's weights, ready for the forward pass. The gates are
+// interleaved a vector at a time, so that one product gives all the sums for
+// some units.
 template <typename T>
 struct ForwardWeights {
   // Adds the matrices that need packing to `to_pack`.
-  void Request(Arena<T>& arena, const Problem& p, const WorkPlan& plan, int64_t pseudo_layer,
+  void Request(Arena<T>& arena, const Problem& p, const WorkPlan& plan,
+               int64_t pseudo_layer,
                std::vector<const RightMatrix<T>*>& to_pack) {
     const Shape& s = p.shape;
     const Weights& given = p.weights[pseudo_layer];
@@ -37,7 +39,8 @@ struct ForwardWeights {
     const bool pack = plan.pack_recurrent_weights;
     const bool resets_before = s.cell == Cell::kGruResetBefore;
     describe(input, given.ih, s.gates(), s.hidden,
-             s.layer_input(pseudo_layer / s.directions()), plan.pack_input_weights);
+             s.layer_input(pseudo_layer / s.directions()),
+             plan.pack_input_weights);
     describe(recurrent, given.hh, s.gates() - resets_before, s.hidden,
              s.output(), pack);
     if (resets_before) {

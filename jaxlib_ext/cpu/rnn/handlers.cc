@@ -73,7 +73,8 @@ class Arguments {
   }
   void* TakeH(std::string_view name) {
     const Shape& s = problem.shape;
-    return buffers_.Take(name, dtype_, {s.pseudo_layers(), s.batch, s.output()});
+    return buffers_.Take(name, dtype_,
+                         {s.pseudo_layers(), s.batch, s.output()});
   }
   void* TakeC(std::string_view name) {
     const Shape& s = problem.shape;
@@ -82,8 +83,9 @@ class Arguments {
   }
   void* TakeSaved() {
     const Shape& s = problem.shape;
-    return buffers_.Take("the saved records", dtype_,
-                         {s.pseudo_layers(), s.steps, s.batch, Record(s).saved_width});
+    return buffers_.Take(
+        "the saved records", dtype_,
+        {s.pseudo_layers(), s.steps, s.batch, Record(s).saved_width});
   }
 
   template <typename Pointer>
@@ -91,7 +93,8 @@ class Arguments {
     const Shape& s = problem.shape;
     const int64_t sums = s.gates() * s.hidden;
     std::vector<WeightsOf<Pointer>> all(s.pseudo_layers());
-    for (int64_t pseudo_layer = 0; pseudo_layer < s.pseudo_layers(); ++pseudo_layer) {
+    for (int64_t pseudo_layer = 0; pseudo_layer < s.pseudo_layers();
+         ++pseudo_layer) {
       WeightsOf<Pointer>& w = all[pseudo_layer];
       const int64_t input = s.layer_input(pseudo_layer / s.directions());
       w.ih = TakeMatrix("weight_ih", s.gates(), s.hidden, input);

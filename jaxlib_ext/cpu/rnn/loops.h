@@ -39,14 +39,17 @@ class Crew {
   // Whether the plan has teams within teams. If not, the pass's own team does
   // the work, since its helpers are awake already.
   static bool IsNested(const WorkPlan& plan) {
-    return (plan.slices.size() > 1) + (plan.stations > 1) + (plan.team_size > 1) >
+    return (plan.slices.size() > 1) + (plan.stations > 1) +
+               (plan.team_size > 1) >
            1;
   }
 
   // Who runs the stations side by side.
   Team& leaders() { return all_lead_ ? all_ : leaders_; }
   // Who splits the steps of a station.
-  Team& team(int64_t station = 0) { return all_step_ ? all_ : *teams_[station]; }
+  Team& team(int64_t station = 0) {
+    return all_step_ ? all_ : *teams_[station];
+  }
 
  private:
   Team& all_;

@@ -64,8 +64,8 @@ int64_t StepWork(const Problem& problem, int64_t rows) {
 
 int64_t MaxGradientCopies(const Problem& problem) {
   const Shape& s = problem.shape;
-  const int64_t saved = s.pseudo_layers() * s.batch * s.steps * Record(s).saved_width *
-                        SizeOf(problem.dtype);
+  const int64_t saved = s.pseudo_layers() * s.batch * s.steps *
+                        Record(s).saved_width * SizeOf(problem.dtype);
   return 1 + std::max(kGradientCopyBytes, saved / 2) /
                  WeightBytes(problem, s.widest_input() + s.output());
 }
@@ -114,7 +114,8 @@ bool SplitsDirections(const Problem& problem, int workers,
          s.batch < workers * kRowsToHideL2;
 }
 
-// The stations of a stack, for a slice whose steps are too short for its workers.
+// The stations of a stack, for a slice whose steps are too short for its
+// workers.
 int PipelineStations(const Problem& problem, int64_t rows, int workers) {
   const Shape& s = problem.shape;
   const int64_t team_size =
@@ -171,7 +172,7 @@ bool IsWorthThreads(const Shape& s, int64_t networks) {
 }
 
 WorkPlan MakePlan(const Problem& problem, Job job, int workers,
-              const CacheSizes& caches) {
+                  const CacheSizes& caches) {
   const Shape& s = problem.shape;
   const int64_t positions = s.batch * s.steps;
   const bool cached = WeightBytes(problem, std::max(s.input, s.output())) <=
@@ -183,11 +184,13 @@ WorkPlan MakePlan(const Problem& problem, Job job, int workers,
   plan.is_parallel = s.batch > 0 && IsWorthThreads(s) &&
                      (plan.pack_recurrent_weights || problem.packed);
   const bool has_stations = plan.is_parallel && job == Job::kForward;
-  if (has_stations && SplitsDirections(problem, workers, caches)) plan.stations = 2;
+  if (has_stations && SplitsDirections(problem, workers, caches))
+    plan.stations = 2;
 
   int64_t slices =
       plan.is_parallel
-          ? std::min(NumSlices(problem, workers / plan.stations, caches), s.batch)
+          ? std::min(NumSlices(problem, workers / plan.stations, caches),
+                     s.batch)
           : 1;
   if (job == Job::kBackwardWithWeights && slices > MaxGradientCopies(problem)) {
     slices = TeamsAmong(workers, MaxGradientCopies(problem));

@@ -17,8 +17,9 @@ namespace jax_ext::cpu::rnn {
 struct WorkPlan {
   // Parts of the batch that go through all of time with no synchronisation.
   std::vector<Range> slices;
-  // How many pseudo-layers of a slice go side by side: a layer's two directions, or
-  // parts of a stack, each a chunk behind the one below. Backward it is 1.
+  // How many pseudo-layers of a slice go side by side: a layer's two
+  // directions, or parts of a stack, each a chunk behind the one below.
+  // Backward it is 1.
   int stations = 1;
   // The workers that split each step of one station.
   int team_size = 1;
@@ -48,7 +49,7 @@ enum class Job {
 bool IsWorthThreads(const Shape& shape, int64_t networks = 1);
 
 WorkPlan MakePlan(const Problem& problem, Job job, int workers,
-              const CacheSizes& caches = MachineCaches());
+                  const CacheSizes& caches = MachineCaches());
 
 // A product's result, cut into one rectangle per task.
 struct Grid {

@@ -56,8 +56,8 @@ struct Shape {
   }
 };
 
-// One pseudo-layer's weights or their gradients, as PyTorch lays them out. Those that
-// the layer lacks are null.
+// One pseudo-layer's weights or their gradients, as PyTorch lays them out.
+// Those that the layer lacks are null.
 template <typename Pointer>
 struct WeightsOf {
   Pointer ih = nullptr;

@@ -8,8 +8,9 @@
 namespace jax_ext::cpu::rnn {
 
 // Where each field lies in a record: all that belongs to one step of one batch
-// row in one pseudo-layer. A record begins with the state, so a pointer to one also
-// serves as the next step's state. The backward pass has records of its own.
+// row in one pseudo-layer. A record begins with the state, so a pointer to one
+// also serves as the next step's state. The backward pass has records of its
+// own.
 //
 //   field             forward                 backward
 //   h                 the new h, at offset 0  gradient of the previous h
@@ -25,7 +26,8 @@ struct Record {
       : hidden(shape.hidden),
         c(shape.output()),
         state_end(c + (shape.cell == Cell::kLstm ? hidden : 0)),
-        gates(state_end + (shape.is_gru() || shape.projection > 0 ? hidden : 0)),
+        gates(state_end +
+              (shape.is_gru() || shape.projection > 0 ? hidden : 0)),
         dy(gate(shape.gates())),
         inner(dy + shape.output()),
         inference_width(gate(shape.cell == Cell::kGruResetBefore ? 2 : 0)),
@@ -47,7 +49,8 @@ struct Record {
   int64_t inner;
   // How much the steps themselves read again.
   int64_t inference_width;
-  // How much the forward pass saves, in an array [pseudo-layers, steps, batch, this].
+  // How much the forward pass saves, in an array [pseudo-layers, steps, batch,
+  // this].
   int64_t saved_width;
   int64_t backward_width;
 };

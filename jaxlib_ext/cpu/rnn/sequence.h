@@ -28,11 +28,13 @@ struct SequenceOf {
     return {data, dtype, shape.index(1, 0) * width, shape.index(0, 1) * width};
   }
   // One pseudo-layer's part of the saved records.
-  static SequenceOf Saved(const Problem& problem, Pointer saved, int64_t pseudo_layer) {
+  static SequenceOf Saved(const Problem& problem, Pointer saved,
+                          int64_t pseudo_layer) {
     const Shape& s = problem.shape;
     const int64_t width = Record(s).saved_width;
-    return {Advance(saved, problem.dtype, pseudo_layer * s.steps * s.batch * width),
-            problem.dtype, width, s.batch * width};
+    return {
+        Advance(saved, problem.dtype, pseudo_layer * s.steps * s.batch * width),
+        problem.dtype, width, s.batch * width};
   }
 
   Pointer At(int64_t row, int64_t step) const {

@@ -12,7 +12,8 @@
 
 namespace jax_ext::cpu::rnn {
 
-// One pseudo-layer's states, or their gradients, for a group of rows between chunks.
+// One pseudo-layer's states, or their gradients, for a group of rows between
+// chunks.
 template <typename T>
 class States {
  public:

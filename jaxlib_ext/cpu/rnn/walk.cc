@@ -5,8 +5,8 @@
 
 namespace jax_ext::cpu::rnn {
 
-Walk::Walk(const Problem& problem, int64_t pseudo_layer, Purpose purpose, Range rows,
-           int64_t capacity)
+Walk::Walk(const Problem& problem, int64_t pseudo_layer, Purpose purpose,
+           Range rows, int64_t capacity)
     : problem_(problem),
       reverse_(problem.shape.is_reverse(pseudo_layer)),
       ascending_(reverse_ == (purpose == kGradients)),
@@ -30,7 +30,8 @@ bool Walk::Next() {
     const int64_t first = size;
     for (int64_t row = rows_.begin; row < rows_.end; ++row) {
       int64_t& link = last_[row - rows_.begin];
-      // A reverse pseudo-layer ends at step 0 without crossing the boundary before it.
+      // A reverse pseudo-layer ends at step 0 without crossing the boundary
+      // before it.
       const bool boundary =
           problem_.HasBoundaryBefore(row, step) && (step > 0 || !reverse_);
       if (boundary && ascending_) link = kZeroState;

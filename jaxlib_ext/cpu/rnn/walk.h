@@ -32,8 +32,8 @@ class Walk {
 
   // `capacity` is the most entries in a chunk, and at least `rows.size()`.
   // Gradients flow against the direction of the pseudo-layer.
-  Walk(const Problem& problem, int64_t pseudo_layer, Purpose purpose, Range rows,
-       int64_t capacity);
+  Walk(const Problem& problem, int64_t pseudo_layer, Purpose purpose,
+       Range rows, int64_t capacity);
 
   // Moves to the next chunk, or returns false. A chunk may have no entries.
   bool Next();

@@ -1,4 +1,5 @@
-// Sums the gradients of one pseudo-layer's weights over chunks, and then over slices.
+// Sums the gradients of one pseudo-layer's weights over chunks, and then over
+// slices.
 
 #ifndef JAXLIB_EXT_CPU_RNN_WEIGHT_SUMS_H_
 #define JAXLIB_EXT_CPU_RNN_WEIGHT_SUMS_H_
@@ -98,7 +99,8 @@ class WeightSums {
          {target(x, kIh, kBiasIh, 0), target(h, kHh, kBiasHh, 0)}}};
     if (s_.cell == Cell::kGru) {
       fields.push_back({r_.gate(2), hidden, {target(x, kIh, kBiasIh, main)}});
-      fields.push_back({r_.candidate_from_h(), hidden, {target(h, kHh, kBiasHh, main)}});
+      fields.push_back(
+          {r_.candidate_from_h(), hidden, {target(h, kHh, kBiasHh, main)}});
     } else if (s_.cell == Cell::kGruResetBefore) {
       fields.push_back(
           {r_.gate(2),

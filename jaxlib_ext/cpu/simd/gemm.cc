@@ -32,7 +32,9 @@ HWY_INLINE int64_t DepthBlocks(int64_t depth) {
 
 template <typename T>
 bool IsPartOf(const RightMatrix<T>& b, Range columns) {
-  return columns.size() == 0 || (columns.begin % kLanes<T> == 0 && 0 <= columns.begin && columns.begin < columns.end && columns.end <= b.columns);
+  return columns.size() == 0 ||
+         (columns.begin % kLanes<T> == 0 && 0 <= columns.begin &&
+          columns.begin < columns.end && columns.end <= b.columns);
 }
 
 template <typename T>

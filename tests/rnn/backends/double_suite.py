@@ -22,9 +22,9 @@ from jax_ext._src.check import compare
 from jax_ext._src.rnn.backends import vendor as vendor_lib
 from jax_ext._src.rnn.backends import vendor_stack
 from tests.helpers import test_util
-from tests.rnn.backends import double
 from tests.rnn import cases
 from tests.rnn import oracle
+from tests.rnn.backends import double
 from tests.rnn.cases import Case
 
 PROBLEM = vendor_lib.Problem(

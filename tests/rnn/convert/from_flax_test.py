@@ -83,7 +83,9 @@ class NnxTest(import_case.ImportCase):
 
   def test_warns_of_what_params_cannot_hold(self):
     cell, adapted = self.cell("GRUCell"), self.cell("GRUCell")
-    adapted.dense_i = nnx.LoRALinear(FEATURES, 3 * UNITS, lora_rank=1, rngs=nnx.Rngs(0))
+    adapted.dense_i = nnx.LoRALinear(
+      FEATURES, 3 * UNITS, lora_rank=1, rngs=nnx.Rngs(0)
+    )
     layer = nnx.RNN(cell)
     for module, message in (
       (nnx.RNN(cell, time_major=True), "time_major=True"),
@@ -157,7 +159,9 @@ class LinenTest(import_case.ImportCase):
     with self.assertRaisesRegex(ValueError, "no weights yet. Call it once"):
       self.variables(Model(False))
     variables = self.variables(Model(True))
-    self.assert_computes(rnn.from_flax(variables), Model(True).apply(variables, self.x))
+    self.assert_computes(
+      rnn.from_flax(variables), Model(True).apply(variables, self.x)
+    )
 
   def test_partitioned_params(self):
     variables = self.variables(nn.RNN(nn.GRUCell(UNITS)))

@@ -41,7 +41,10 @@ def _relu(params, x, h, c):
 class FromHaikuTest(import_case.ImportCase):
   def model(self):
     """Returns the params of a model with each core, and a head."""
-    linear = lambda *shape: {"w": self.random(*shape), "b": self.random(shape[1])}
+    linear = lambda *shape: {
+      "w": self.random(*shape),
+      "b": self.random(shape[1]),
+    }
     return {
       "lstm/linear": linear(FEATURES + UNITS, 4 * UNITS),
       "gru": {
@@ -76,9 +79,17 @@ class FromHaikuTest(import_case.ImportCase):
     model = self.model()
     for params, cell, message in (
       (model, "tanh", "cell='tanh' must be"),
-      (model | {"gru_1": model["gru"]}, "gru", r"prefix=None.*\['gru', 'gru_1'\]"),
+      (
+        model | {"gru_1": model["gru"]},
+        "gru",
+        r"prefix=None.*\['gru', 'gru_1'\]",
+      ),
       ({"head": model["head/linear"]}, "gru", r"are \[\].*head/w"),
-      (model | {"lstm/layer_norm": {"scale": self.x}}, "lstm", "layer_norm/scale"),
+      (
+        model | {"lstm/layer_norm": {"scale": self.x}},
+        "lstm",
+        "layer_norm/scale",
+      ),
       ({"gru": {"w_h": model["gru"]["w_h"]}}, "gru", r"\['b', 'w_i'\]"),
       ({"lstm/linear": model["vanilla_rnn/linear"]}, "lstm", "with 4 gates"),
     ):
@@ -88,7 +99,10 @@ class FromHaikuTest(import_case.ImportCase):
       rnn.from_haiku([], "lstm")
 
   @parameterized.parameters(
-    ("LSTM", {}), ("GRU", {}), ("VanillaRNN", {}), ("VanillaRNN", {"double_bias": False})
+    ("LSTM", {}),
+    ("GRU", {}),
+    ("VanillaRNN", {}),
+    ("VanillaRNN", {"double_bias": False}),
   )
   def test_against_haiku(self, name, options):
     if not importlib.util.find_spec("haiku"):
@@ -98,7 +112,9 @@ class FromHaikuTest(import_case.ImportCase):
 
     def unroll(x):
       core = getattr(hk, name)(UNITS, **options)
-      return hk.static_unroll(core, x, core.initial_state(BATCH), time_major=False)[0]
+      return hk.static_unroll(
+        core, x, core.initial_state(BATCH), time_major=False
+      )[0]
 
     model = hk.transform(unroll)
     params = self.randomized(model.init(jax.random.key(0), self.x))

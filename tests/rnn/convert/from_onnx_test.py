@@ -187,7 +187,11 @@ class FromOnnxTest(import_case.ImportCase):
       (True, "ConstantOfShape", ["sizes"], {"value": fill}),
       (True, "Tanh", ["X"], {}),
     ):
-      nodes = [*before, make(op, operands, ["state"], **attributes), _node(inputs=inputs)]
+      nodes = [
+        *before,
+        make(op, operands, ["state"], **attributes),
+        _node(inputs=inputs),
+      ]
       model = _model(nodes, stored, inputs=("X", "given"))
       with self.subTest(op), warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -206,7 +210,9 @@ class FromOnnxTest(import_case.ImportCase):
   )
   def test_warns_by_name(self, settings, message):
     with self.assertWarnsRegex(UserWarning, f"'core': .*{message}"):
-      self.assertLen(rnn.from_onnx(_model([_node(**settings)], self.weights())), 1)
+      self.assertLen(
+        rnn.from_onnx(_model([_node(**settings)], self.weights())), 1
+      )
 
   @parameterized.parameters(False, True)
   def test_dynamically_quantized(self, per_column):
@@ -220,15 +226,25 @@ class FromOnnxTest(import_case.ImportCase):
       "rs": np.full(shape, 0.05, "f"),
       "rz": np.full(shape, 100, np.uint8),
     }
-    node = _node("DynamicQuantizeLSTM", "X,W,R,B,,,,,ws,wz,rs,rz", hidden_size=1, domain="com.microsoft")
+    node = _node(
+      "DynamicQuantizeLSTM",
+      "X,W,R,B,,,,,ws,wz,rs,rz",
+      hidden_size=1,
+      domain="com.microsoft",
+    )
     (params,) = rnn.from_onnx(_model([node], stored))
     self.x = np.float32([[[1, 0], [1, 1]]])
     self.assert_computes(params, np.float32([[[0.287544], [0.340446]]]))
 
   def test_what_pytorch_writes_for_a_projection_is_refused(self):
-    states = {"h0": np.zeros((1, 1, UNITS), "f"), "c0": np.zeros((1, 1, 9), "f")}
+    states = {
+      "h0": np.zeros((1, 1, UNITS), "f"),
+      "c0": np.zeros((1, 1, 9), "f"),
+    }
     model = _model([_node(inputs="X,W,R,B,,h0,c0")], self.weights() | states)
-    with self.assertRaisesRegex(ValueError, "initial_c .* not fit hidden_size=5"):
+    with self.assertRaisesRegex(
+      ValueError, "initial_c .* not fit hidden_size=5"
+    ):
       rnn.from_onnx(model)
     stored = self.weights()
     stored["other"] = stored.pop("R")

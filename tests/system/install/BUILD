@@ -4,8 +4,8 @@ jax_ext_test(
     name = "import_test",
     platforms = ["cpu"],
     deps = [
-        "//tests/helpers:fresh_python",
         "//jax_ext",
+        "//tests/helpers:fresh_python",
     ],
 )
 

@@ -5,8 +5,8 @@ import pathlib
 
 from absl.testing import parameterized
 
-from tests.helpers import test_util
 from tests.helpers import fresh_python
+from tests.helpers import test_util
 
 _IMPORT_EVERYTHING = """
 import pkgutil, sys

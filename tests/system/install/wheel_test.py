@@ -10,9 +10,9 @@ import sys
 import zipfile
 
 import jax_ext
+from tests.helpers import fresh_python
 from tests.helpers import test_util
 from tests.system.install import elf
-from tests.helpers import fresh_python
 
 # The parts of glibc that PEP 600 lets a wheel link to.
 _GLIBC = {

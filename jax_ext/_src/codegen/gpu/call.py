@@ -57,7 +57,9 @@ def _lacks_ptx_call(device: jax.Device) -> str | None:
     (1,), np.uint8, sharding=jax.sharding.make_single_device_sharding(device)
   )
   text = "define internal void @thread(ptr %a, ptr %b) { ret void }"
-  call = compat.ptx_call(*_ptx("jax_ext_probe", text, 2, 1), 1, 1, 1, [like], {})
+  call = compat.ptx_call(
+    *_ptx("jax_ext_probe", text, 2, 1), 1, 1, 1, [like], {}
+  )
   try:
     # On another thread, none of the caller's traces or meshes is in force.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -83,7 +85,9 @@ def declines_device(device: jax.Device | None) -> str | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _ptx(name: str, text: str, num_arrays: int, threads: int) -> tuple[str, str]:
+def _ptx(
+  name: str, text: str, num_arrays: int, threads: int
+) -> tuple[str, str]:
   """Returns a kernel's name and its PTX."""
   name += f"_{zlib.crc32(text.encode()):08x}"
   arrays = ", ".join(f"ptr %array{n}" for n in range(num_arrays))

@@ -1,4 +1,4 @@
-"""Runs a region on a CPU: one thread to a task, and all row loops in one call."""
+"""Runs a region on a CPU: a thread to a task, and all row loops in one call."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -182,7 +182,9 @@ class _Task(Task):
     if not rows or walk.sweep is not max(sweeps, key=lambda x: x.cost):
       return
     loads = {
-      x for sweep, x in self.tiling.row_loop.loads() if sweep.box == walk.sweep.box
+      x
+      for sweep, x in self.tiling.row_loop.loads()
+      if sweep.box == walk.sweep.box
     }
     for address in sorted(loads, key=str):
       index, size = address.position, address.array.dtype.itemsize

@@ -20,8 +20,8 @@ from ...codegen.gpu import pipeline as gpu_pipeline
 from ...lax_utils import ffi
 from ...lax_utils import kernels
 from ..backends import launch
-from ..planner import plan as plan_lib
 from ..backends import reference
+from ..planner import plan as plan_lib
 from . import report
 
 KERNELS = (
@@ -78,7 +78,9 @@ def _executable(
 
 
 @fused_p.def_impl
-def _run_eagerly(*operands: Any, jaxpr: Any, options: RegionOptions) -> list[Any]:
+def _run_eagerly(
+  *operands: Any, jaxpr: Any, options: RegionOptions
+) -> list[Any]:
   # A function that is traced at every call must not compile at every call.
   region, consts = plan_lib.flatten(jaxpr)
   with jax.disable_jit(False):

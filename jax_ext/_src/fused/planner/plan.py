@@ -201,7 +201,9 @@ class _Planner:
         else:
           wanted[atom] = None
 
-    steps: list[FusedGroup | core.JaxprEqn] = [eqns[n] for n in sorted(self._seeds)]
+    steps: list[FusedGroup | core.JaxprEqn] = [
+      eqns[n] for n in sorted(self._seeds)
+    ]
     given = {var for n in by_xla for var in eqns[n].outvars}
     later = sorted((self._for_xla | views) - self._seeds)
     for wait in range(max(self._waits, default=0) + 1):

@@ -84,7 +84,9 @@ class Stack:
     ]
     target = f"jax_ext_{self.vendor.name}_{name}"
     attributes = self.problem.attributes()
-    return ffi.call(target, [*results, *spaces], operands, attributes, **options)[:-1]
+    return ffi.call(
+      target, [*results, *spaces], operands, attributes, **options
+    )[:-1]
 
   def _padded(self, y: jax.Array, operands: Operands) -> jax.Array:
     return zero_padding(y, operands.lengths) if self.problem.has_lengths else y

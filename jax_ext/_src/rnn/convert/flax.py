@@ -124,8 +124,8 @@ def _module_tree(cell: Any) -> _Tree:
     )
   if not (params := cell.variables.get("params")):
     raise ValueError(
-      f"{_CALLER}: this Linen {type(cell).__name__} has no weights yet. Call it "
-      "once first, as under `if self.is_initializing()`."
+      f"{_CALLER}: this Linen {type(cell).__name__} has no weights yet. Call "
+      "it once first, as under `if self.is_initializing()`."
     )
   return params
 
@@ -171,15 +171,23 @@ def _dropped_by_cell(cell: Any) -> Iterator[str]:
       shape = (2, getattr(cell, "features", 0) or cell.hidden_features)
       carry = np.asarray(start(jax.random.key(0), shape, jnp.float32))
     if carry.any():
-      yield "carry_init is not zero, and Params hold no state. Pass the carry to rnn.apply."
-  if cell.dtype is not None and np.dtype(cell.dtype) != np.dtype(cell.param_dtype):
+      yield (
+        "carry_init is not zero, and Params hold no state. Pass the carry to "
+        "rnn.apply."
+      )
+  if cell.dtype is not None and np.dtype(cell.dtype) != np.dtype(
+    cell.param_dtype
+  ):
     yield f"dtype={np.dtype(cell.dtype)} is not imported. Cast x to it."
   promote = getattr(cell, "promote_dtype", None)
   if promote and not getattr(promote, "__module__", "").startswith("flax."):
     yield "promote_dtype is not imported: the weights are used as they are."
   for name, dense in vars(cell).items():
     if name in _DENSE_NAMES and _kind(dense) not in ("Linear", "Dense"):
-      yield f"{name} is a {type(dense).__name__}, of which only the kernel and the bias are imported."
+      yield (
+        f"{name} is a {type(dense).__name__}, of which only the kernel and the "
+        "bias are imported."
+      )
 
 
 def _dropped(source: Any) -> Iterator[str]:

@@ -38,7 +38,9 @@ def _core(cell: Any) -> str:
   return _CORES[name]
 
 
-def _arrays_of(entries: Mapping[str, Any], core: str, prefix: str | None) -> dict[str, Any]:
+def _arrays_of(
+  entries: Mapping[str, Any], core: str, prefix: str | None
+) -> dict[str, Any]:
   """Returns the arrays below the one module that is such a core."""
   mark = _ARRAYS[core][0]
   found = [
@@ -108,7 +110,9 @@ def _from_gru(w_h: Any, w_i: Any, b: Any) -> common.Direction:
   }
 
 
-def from_haiku(params: Mapping[str, Any], cell: Any, *, prefix: str | None = None) -> Params:
+def from_haiku(
+  params: Mapping[str, Any], cell: Any, *, prefix: str | None = None
+) -> Params:
   """Returns the weights of an `hk.LSTM`, `hk.GRU` or `hk.VanillaRNN`.
 
   It can be traced, and gradients reach `params`. Haiku's GRU is our

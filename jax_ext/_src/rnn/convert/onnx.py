@@ -74,7 +74,9 @@ def _check_shapes(
       )
 
 
-def _dequantized(where: str, arrays: dict[str, np.ndarray], name: str) -> np.ndarray:
+def _dequantized(
+  where: str, arrays: dict[str, np.ndarray], name: str
+) -> np.ndarray:
   """Takes W or R out of `arrays`, with its scale and zero point."""
   roles = name, f"{name}_scale", f"{name}_zero_point"
   if missing := [role for role in roles if role not in arrays]:
@@ -82,16 +84,20 @@ def _dequantized(where: str, arrays: dict[str, np.ndarray], name: str) -> np.nda
   matrix, scale, zero = map(arrays.pop, roles)
   # One for each direction, or for each direction and column.
   allowed = matrix.shape[:1], matrix.shape[::2]
-  if matrix.ndim != 3 or scale.shape not in allowed or zero.shape not in allowed:
+  if (
+    matrix.ndim != 3 or scale.shape not in allowed or zero.shape not in allowed
+  ):
     raise ValueError(
-      f"{where}: {name} has shape {matrix.shape}, which does not fit its scale's "
-      f"{scale.shape} and its zero point's {zero.shape}."
+      f"{where}: {name} has shape {matrix.shape}, which does not fit its "
+      f"scale's {scale.shape} and its zero point's {zero.shape}."
     )
   scale, zero = (x.reshape(len(matrix), 1, -1) for x in (scale, zero))
   return ((matrix.astype(scale.dtype) - zero) * scale).swapaxes(1, 2)
 
 
-def _weights(where: str, inputs: Mapping[str, str], scope: Any, quantized: bool) -> dict[str, np.ndarray]:
+def _weights(
+  where: str, inputs: Mapping[str, str], scope: Any, quantized: bool
+) -> dict[str, np.ndarray]:
   from . import onnx_graph
 
   arrays = {}
@@ -110,22 +116,30 @@ def _weights(where: str, inputs: Mapping[str, str], scope: Any, quantized: bool)
   return arrays
 
 
-def _dropped(attributes: Mapping[str, Any], inputs: Mapping[str, str], scope: Any) -> Iterator[str]:
+def _dropped(
+  attributes: Mapping[str, Any], inputs: Mapping[str, str], scope: Any
+) -> Iterator[str]:
   from .onnx_graph import Origin
 
   if attributes.get("layout"):
     yield (
-      f"layout={attributes['layout']} means batch first, in X and in the states. "
-      "Do not pass time_major=True for this node."
+      f"layout={attributes['layout']} means batch first, in X and in the "
+      "states. Do not pass time_major=True for this node."
     )
   for name in sorted(attributes.keys() - _ATTRIBUTES):
     yield f"the unknown attribute {name} is not imported."
   for role in filter(inputs.__contains__, _STATES):
     if scope.origin(inputs[role]) not in (Origin.ZERO, Origin.CALLER):
-      yield f"the model's {role} is not zero, and Params hold no state. Pass it to rnn.apply."
+      yield (
+        f"the model's {role} is not zero, and Params hold no state. Pass it to "
+        "rnn.apply."
+      )
   lengths = inputs.get("sequence_lens")
   if lengths and scope.origin(lengths) not in (Origin.CALLER, Origin.SHAPE):
-    yield "the model has sequence_lens of its own. Pass them to rnn.apply as lengths."
+    yield (
+      "the model has sequence_lens of its own. Pass them to rnn.apply as "
+      "lengths."
+    )
 
 
 def _convert(where: str, node: Any, scope: Any) -> tuple[Params, list[str]]:

@@ -73,11 +73,14 @@ class Scope:
         raise NotConstantError(f"it depends on a {node.op_type} node")
       feeds = {key: self.constant(key) for key in node.input if key}
       try:
-        evaluator = reference.ReferenceEvaluator(node, opsets=dict(self._opsets))
+        evaluator = reference.ReferenceEvaluator(
+          node, opsets=dict(self._opsets)
+        )
         values: Any = evaluator.run(None, feeds)
       except (IndexError, RuntimeError, TypeError, ValueError) as error:
         raise NotConstantError(
-          f"the {node.op_type} node {label(node)!r} that makes it fails: {error}"
+          f"the {node.op_type} node {label(node)!r} that makes it fails: "
+          f"{error}"
         ) from None
       self._known.update(zip(node.output, values))
     return self._known[name]
@@ -113,7 +116,9 @@ class Scope:
       terms = {self.origin(x) for x in node.input}
       if node.op_type == "Concat" and len(terms) == 1:
         return terms.pop()
-      if terms == {Origin.ZERO} or (node.op_type == "Mul" and Origin.ZERO in terms):
+      if terms == {Origin.ZERO} or (
+        node.op_type == "Mul" and Origin.ZERO in terms
+      ):
         return Origin.ZERO
     return Origin.MODEL
 

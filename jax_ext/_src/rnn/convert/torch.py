@@ -20,7 +20,9 @@ _QUANTIZED = re.compile(r"(.*?)_(all_weight_values|packed_weight_ih)")
 _ANY_WEIGHT = re.compile(r"(parametrizations\.)?(weight|bias)_(ih|hh|hr)")
 
 
-def _check_not_quantized(entries: Mapping[str, Any], prefix: str, prefixes: list[str]) -> None:
+def _check_not_quantized(
+  entries: Mapping[str, Any], prefix: str, prefixes: list[str]
+) -> None:
   for key in entries:
     match = _QUANTIZED.match(key)
     if match and (not prefixes or match[1] in (prefix, f"{prefix}.")):
@@ -38,7 +40,7 @@ def _dropped(entries: Mapping[str, Any], prefix: str) -> Iterator[str]:
     if key.startswith(prefix)
     and "." not in (name := key.removeprefix(prefix))
     and not _ANY_WEIGHT.match(name)
-    and getattr(value, "shape", ())
+    and len(getattr(value, "shape", ())) > 0
   ]
   if own:
     yield f"{own} are not imported, since PyTorch's own layers have no such."
