@@ -116,7 +116,7 @@ def _optimise(text: str, target: Processor) -> Iterator[tuple[Any, Any]]:
   # The global context would keep every type and constant for good.
   with (
     llvm.create_context() as context,
-    llvm.Processor.from_triple(triple).create_target_machine(
+    llvm.Target.from_triple(triple).create_target_machine(
       target.llvm_cpu, features, opt=2, **model
     ) as machine,
     machine.target_data as layout,

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.memory import Space
 from jax.sharding import AbstractMesh
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec
@@ -16,6 +15,7 @@ from .. import compat
 
 # Takes the operands' abstract values and the primitive's parameters.
 Rule = Callable[..., Any]
+_Space = jax.memory.Space
 
 
 def operand_types(avals: Sequence[Any]) -> str:
@@ -65,9 +65,9 @@ def _common_mesh(name: str, avals: Sequence[ShapedArray]) -> AbstractMesh:
   )
 
 
-def _common_memory_space(name: str, avals: Sequence[ShapedArray]) -> Space:
-  if avals and all(aval.memory_space == Space.Any for aval in avals):
-    return Space.Any
+def _common_memory_space(name: str, avals: Sequence[ShapedArray]) -> Any:
+  if avals and all(aval.memory_space == _Space.Any for aval in avals):
+    return _Space.Any
   # A scalar can be passed to a computation in any space.
   spaces = {aval.memory_space for aval in avals if aval.ndim}
   if len(spaces) > 1:
@@ -75,7 +75,7 @@ def _common_memory_space(name: str, avals: Sequence[ShapedArray]) -> Space:
       f"{name}: operands of types {operand_types(avals)} are in different "
       "memory spaces. Move them to one with jax.device_put."
     )
-  return spaces.pop() if spaces else Space.Device
+  return spaces.pop() if spaces else _Space.Device
 
 
 def _no_axes(name: str, avals: Sequence[ShapedArray], kind: str) -> frozenset:
@@ -142,7 +142,7 @@ def _abstract_eval(
     varying: frozenset,
     unreduced: frozenset,
     reduced: frozenset,
-    memory_space: Space,
+    memory_space: Any,
   ) -> ShapedArray:
     if isinstance(sharding, PartitionSpec):
       sharding = NamedSharding(mesh, sharding)

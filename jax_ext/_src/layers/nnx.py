@@ -94,7 +94,11 @@ class _Layer(nnx.Module):
   @property
   def params(self) -> Params:
     """The weights, as `rnn.apply` and `rnn.to_torch` take them."""
-    weights = {name: weight[...] for name, weight in self.weights.items()}
+    weights = {
+      name: weight[...]
+      for name, weight in self.weights.items()
+      if isinstance(weight, nnx.Variable)  # `nnx.tabulate` adds an entry.
+    }
     return Params(weights, self.cell, self.reverse)
 
   def set_view(self, deterministic: bool | None = None) -> None:

@@ -6,7 +6,6 @@ from typing import Any, NoReturn, overload, ParamSpec, TypeVar
 
 import jax
 from jax.extend import core
-from jax.memory import Space
 import numpy as np
 
 from ... import compat
@@ -22,6 +21,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
+_Space = jax.memory.Space
 
 
 def _refuse(name: str, obstacle: str) -> NoReturn:
@@ -31,13 +31,13 @@ def _refuse(name: str, obstacle: str) -> NoReturn:
   )
 
 
-def _in_space(x: Any, space: Space) -> Any:
+def _in_space(x: Any, space: Any) -> Any:
   return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
-def _spaces(out_spaces: Any, count: int) -> Sequence[Space]:
-  if out_spaces is None or isinstance(out_spaces, Space):
-    return [out_spaces or Space.Device] * count
+def _spaces(out_spaces: Any, count: int) -> Sequence[Any]:
+  if out_spaces is None or isinstance(out_spaces, _Space):
+    return [out_spaces or _Space.Device] * count
   spaces = jax.tree.leaves(out_spaces)
   if len(spaces) != count:
     raise ValueError(
@@ -66,7 +66,7 @@ def make_region(
       positional, named = tree.unflatten(leaves)
       return function(*positional, **named)
 
-    args = [_in_space(x, Space.Device) for x in arrays]
+    args = [_in_space(x, _Space.Device) for x in arrays]
     closed, types = jax.make_jaxpr(flat_function, return_shape=True)(*args)
     # Printing, Refs and collectives must stay where JAX's transformations see
     # them.
@@ -156,7 +156,7 @@ def fused(
     The fused function or, without `function`, a decorator. When it is traced,
     it raises `FusionError` if it is strict and does not fit one kernel.
   """
-  if not all(isinstance(x, Space) for x in jax.tree.leaves(out_spaces)):
+  if not all(isinstance(x, _Space) for x in jax.tree.leaves(out_spaces)):
     raise TypeError(
       f"fused: out_spaces={out_spaces!r} must hold jax.memory.Space values."
     )

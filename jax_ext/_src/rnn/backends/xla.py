@@ -66,8 +66,11 @@ def _choose(flags: Array | None, new: Any, old: Any) -> Any:
   return jax.tree.map(lambda a, b: jnp.where(flags[..., None], a, b), new, old)
 
 
-def _sliced(step: Array) -> Array:
-  """On CPU, XLA would fuse the slicing into the gates, and make them scalar."""
+def _fenced(step: Array) -> Array:
+  """Keeps XLA's CPU compiler from fusing a step's slicing into the gates.
+
+  Fused, they would not be vectorised.
+  """
   return jax.lax.platform_dependent(
     step, cpu=jax.lax.optimization_barrier, default=lambda x: x
   )
@@ -108,7 +111,7 @@ class _Direction:
 
   def _outer(self, wide: Array, narrow: Array) -> Array:
     """Sums the outer products over steps and rows."""
-    # On CPU, XLA makes a transposed copy of the left operand.
+    # The narrow one goes left, since XLA copies that operand on CPU.
     axes = ((0, 1), (0, 1)), ((), ())
     return jax.lax.dot_general(narrow, wide, axes, self._spec.precision).T
 
@@ -175,7 +178,7 @@ class _Direction:
     """Begins with the last step's product, so that all else fuses after it."""
     w, (record, before, dy, valid, carried) = self._w, step
     sums, d_state = (
-      self._fields(_sliced(record)).sums,
+      self._fields(_fenced(record)).sums,
       self._d_state(carry, carried),
     )
     dh, dc = only(valid, (d_state[0] + dy, d_state[1]))
@@ -205,14 +208,16 @@ class _Direction:
       carried_on, carried_in = _extend(
         self._carried, True, at_end=not self._reverse
       )
+    # Inside `shard_map`, these zeros vary over the same axes as the state.
+    zeros = jnp.zeros_like(d_final[0], shape=(dy.shape[1], self._main))
     carry, (d_sums, dh) = jax.lax.scan(
       self._retreat,
-      (jnp.zeros((dy.shape[1], self._main), dy.dtype), d_final),
+      (zeros, d_final),
       (records, before, dy, valid, carried_on),
       reverse=not self._reverse,
     )
     d_from_x, weight_ih = d_sums[..., : len(w.weight_ih)], w.weight_ih
-    # A "gru" has its gates in another order there.
+    # In a "gru", `d_from_x` has the candidate first, and `weight_ih` last.
     shift = saved.h.shape[-1] * (self._spec.cell == "gru")
     d_from_h = self._from_h(d_sums)
     d_hh, totals = self._outer(d_from_h, before[0]), d_sums.sum((0, 1))
