@@ -118,7 +118,11 @@ def apply_primitive(primitive: Primitive, *args: Any, **params: Any) -> Any:
 
 def cache(function: Callable[..., Any], size: int = 4096) -> Callable[..., Any]:
   """Memoises `function` per JAX configuration, until `jax.clear_caches`."""
-  return util.cache(size)(function)
+  try:
+    return util.cache(size)(function)
+  except ImportError as error:
+    diagnostics.warn_once(f"jax_ext traces each call again. {error}")
+    return function
 
 
 def cache_while_alive(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,8 +161,13 @@ def register_dce_rule(
   primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], Any]
 ) -> None:
   """Registers `rule(used_outputs, eqn) -> (used_inputs, new eqn or None)`."""
+  try:
+    rules = partial_eval.dce_rules
+  except ImportError as error:
+    diagnostics.warn_once(f"jax_ext computes unused results too. {error}")
+    return
   # JAX 0.12 passes one more argument between the two.
-  partial_eval.dce_rules[primitive] = lambda *args: rule(args[0], args[-1])
+  rules[primitive] = lambda *args: rule(args[0], args[-1])
 
 
 def require_devices_during_lowering(primitive: Primitive) -> None:

@@ -39,6 +39,14 @@ class NamedBox(Box):
   __hash__ = lambda self: 0
 
 
+class Wrapper(Box):
+  """As `functools.update_wrapper` leaves an object."""
+
+  def __init__(self, w):
+    super().__init__(w)
+    self.__name__ = "wrapper"
+
+
 @dataclasses.dataclass
 class Record:
   w: object
@@ -47,6 +55,18 @@ class Record:
 @dataclasses.dataclass(frozen=True)
 class Settings:
   w: object
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Tree:
+  x: object
+  box: object = dataclasses.field(metadata={"static": True})
+
+
+def _in_a_static_field(box):
+  region = fused(lambda tree: tree.box.w * tree.x)
+  return lambda x: region(Tree(x, box))
 
 
 def _in_a_step(scan, box):
@@ -71,6 +91,7 @@ _ROUTES = dict(
     fused(lambda f, x: f(x)), box.times
   ),
   callable_object=fused,
+  static_field=_in_a_static_field,
   partial=lambda box: fused(functools.partial(Box.times, box)),
   scan=functools.partial(_in_a_step, jax_ext.scan),
   fuse_loops=_in_a_library_loop,
@@ -78,7 +99,7 @@ _ROUTES = dict(
 
 
 class ObjectsTest(test_util.TestCase):
-  @parameterized.product(route=list(_ROUTES), kind=[Box, NamedBox])
+  @parameterized.product(route=list(_ROUTES), kind=[Box, NamedBox, Wrapper])
   def test_an_objects_arrays_are_never_stale(self, route, kind):
     box = kind(jnp.array([2.0, 2]))
     function = _ROUTES[route](box)
@@ -103,6 +124,19 @@ class ObjectsTest(test_util.TestCase):
     self.assert_close(region(second, x), 0 * X)
     self.assertEqual(count(), 0)
     self.assert_runs_on("cpu", functools.partial(region, first), x)
+
+  @parameterized.parameters((2.0, 3.0), (X, 3 * X))
+  def test_a_class_as_a_namespace(self, first, second):
+    config, region = type("Config", (), {}), fused(lambda c, x: c.w * x)
+    for config.w in first, second:
+      self.assert_close(region(config, X), config.w * X)
+
+  def test_settings_that_compare_equal_but_differ(self):
+    region, x = fused(lambda s, x: s.w * x), np.int32([1, 2])
+    self.assertEqual(region(Settings(1), x).dtype, np.int32)
+    self.assertEqual(region(Settings(1.0), x).dtype, np.float32)
+    for w in 2.0, 3.0:
+      self.assert_close(region(NamedBox(w), X), w * X)
 
   def test_settings_are_traced_once(self):
     seen = []
@@ -134,11 +168,24 @@ class ObjectsTest(test_util.TestCase):
     self.assert_close(jax.jit(gradient)(variables), {"params": {"w": X}})
     self.assert_runs_on("cpu", Scale().apply, variables, X)
 
+  def test_a_linen_method_may_not_write_a_variable(self):
+    class Total(linen.Module):
+      @linen.compact
+      @fused
+      def __call__(self, x):
+        total = self.variable("totals", "x", jnp.zeros, 2)
+        total.value += x
+        return x
+
+    variables = Total().init(jax.random.key(0), X)
+    with self.assertRaisesRegex(jax_ext.FusionError, "writes a Linen variable"):
+      Total().apply(variables, X, mutable=["totals"])
+
 
 class DebuggingTest(test_util.TestCase):
   def test_without_jit_the_function_sees_arrays(self):
     with jax.disable_jit():
-      y = fused(lambda x: x * float(x[1]))(jnp.asarray(X))
+      y = fused(lambda x: x.at[:].mul(float(x[1])))(X)
     self.assert_close(y, 2 * X)
 
   @parameterized.parameters(lambda f: f, jax.jit)

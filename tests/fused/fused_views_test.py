@@ -75,6 +75,15 @@ def sums_of_joined_parts(xp, x):
   return wide.sum(0), (tall**2).sum(0), (wide**2).sum(), tall.max(-1)
 
 
+def equal_parts(xp, x):
+  """Each of the parts counts, however alike they are."""
+  padded = xp.pad(x, ((0, 0), (2, 2)), constant_values=1)
+  wide, tall = xp.concatenate([x, x], -1), xp.concatenate([x, x, x])
+  along = padded.var(-1), wide.sum(-1), xp.stack([x, x], 1).sum((1, 2))
+  across = tall.sum(0), tall.sum(), xp.pad(x, 3, constant_values=1).sum(0)
+  return along, across, xp.exp(padded) / xp.exp(padded).sum(-1, keepdims=True)
+
+
 def shifts(xp, x):
   return xp.diff(xp.pad(x, ((1, 1), (2, 3)), mode="reflect")), xp.roll(x, 3, -1)
 
@@ -107,6 +116,7 @@ _IDIOMS = [
   (image, (3,), (3,)),
   (unlike_reshapes, (77, 15), (15,), (33,)),
   (sums_of_joined_parts, (40, 11)),
+  (equal_parts, (40, 16)),
   (shifts, (6, 40)),
   (empty_parts, (6, 40)),
   (average_pool, (2, 8, 10, 3)),

@@ -48,6 +48,12 @@ def _padded(xp, a, b):
   return xp.pad(a, widths)[..., :-1] + xp.roll(b, 1, 0)
 
 
+def _repeated(xp, a, b):
+  widths = [(0, 0)] * (a.ndim - 1) + [(2, 2)]
+  wide = xp.pad(xp.concatenate([a, a], -1), widths, constant_values=1)
+  return wide.mean(-1, keepdims=True) + b
+
+
 # Smooth and bounded, so that errors do not grow along a chain.
 _STEPS = [
   lambda xp, a, b: a + b,
@@ -69,6 +75,7 @@ _STEPS = [
   _flattened,
   _picked,
   _padded,
+  _repeated,
 ]
 
 

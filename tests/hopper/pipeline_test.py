@@ -10,6 +10,7 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ext import lax_utils
 from jax_ext._src.hopper import backend
 from jax_ext._src.hopper import plan as plan_lib
 from tests.helpers import test_util
@@ -94,7 +95,10 @@ class PipelineTest(test_util.TestCase):
 
   def run_kernel(self, function, *args, activation=None, out_dtype=F32):
     bound = functools.partial(
-      function, activation=activation, out_dtype=np.dtype(out_dtype)
+      function,
+      activation=activation,
+      out_dtype=np.dtype(out_dtype),
+      context=lax_utils.KernelContext(None, None),
     )
     results = jax.block_until_ready(jax.jit(bound)(*args))
     self.assertFalse(self.races().races_found)

@@ -226,6 +226,26 @@ class MakePrimTest(test_util.TestCase):
     xla = functools.partial(op, implementation="xla")
     self.assertEqual(jax.value_and_grad(xla)(1.0), (1, 1))
 
+  def test_a_kernel_s_context(self):
+    seen = {}
+
+    def forward(x, w, *, context):
+      seen["forward"] = context
+      return _layer(x, w)
+
+    def backward(_, operands, dy, wanted, *, context):
+      seen["backward"] = context
+      return _backward(_layer(*operands), operands, dy, wanted)
+
+    kernel = Kernel("k", "cpu", forward, backward=backward, takes_context=True)
+    op = make_prim("layer", _layer, kernels=[kernel], sharding=_RULE)
+    device = jax.devices("cpu")[-1]
+    jax.jit(_grad(op))(jax.device_put(_X, device), _W)
+    self.assertLen(seen, 2)
+    for context in seen.values():
+      self.assertEqual(context.device, device)
+      self.assertEqual(context.results.shape, _layer(_X, _W).shape)
+
   def test_gradient_falls_back_when_the_platform_has_no_kernel(self):
     op = make_prim("layer", _layer, kernels=[_ELSEWHERE], sharding=_RULE)
     self.assert_matches(_grad(op)(_X, _W), "grad")

@@ -34,9 +34,17 @@ class NnxTest(layer_contract.Contract, test_util.TestCase):
     graph, weights = nnx.split(layer, nnx.Param)
     return weights, lambda weights: nnx.merge(graph, weights)
 
+  def test_imported_weights_in_another_dtype(self):
+    params, half = self.make("GRU").params, jnp.bfloat16
+    in_nnx = layers.nnx.GRU.from_params(params, param_dtype=half)
+    _, in_linen = layers.linen.GRU.from_params(params, param_dtype=half)
+    in_equinox = layers.equinox.GRU.from_params(params, dtype=half)
+    weights = jax.tree.leaves((in_nnx.params, in_linen, in_equinox.params))
+    self.assertEqual({w.dtype.name for w in weights}, {"bfloat16"})
+
   def test_tabulate(self):
     table = nnx.tabulate(self.make("LSTM", num_layers=2), self.x)
-    self.assertIn("weight_hh_l1", table)
+    self.assertIn("Total Parameters: 304", table)
 
   def test_checkpoint_format(self):
     layer = self.make("GRU")

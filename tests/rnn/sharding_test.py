@@ -145,6 +145,35 @@ class ShardingTest(test_util.TestCase):
     with jax.set_mesh(mesh):
       self.check(_training(model), _put(mesh, specs, self.args), expected, 2)
 
+  @parameterized.product(kind=[_AUTO, _EXPLICIT], manual=[False, True])
+  def test_the_xla_back_end(self, kind, manual):
+    mesh, specs = test_util.mesh(data=(4, kind)), _specs("data")
+    model = functools.partial(_model, implementation="xla")
+    if manual:
+      model = jax.shard_map(
+        model, mesh=mesh, in_specs=specs, out_specs=specs[1:3]
+      )
+    with jax.set_mesh(mesh):
+      args = _put(mesh, specs, self.args)
+      compiled = jax.jit(_training(model)).lower(*args).compile()
+      self.assert_close(compiled(*args), self.expected, rtol=2e-5, atol=2e-5)
+    self.assertNotRegex(compiled.as_text(), "all-gather|jax_ext_rnn")
+
+  def test_a_rollout_on_packed_fsdp_weights(self):
+    params, x = self.args[:2]
+    expected, mesh = rnn.apply(params, x), test_util.mesh(data=(4, _EXPLICIT))
+
+    def rollout(params, x):
+      packed = rnn.pack(params)
+      state = rnn.initial_state(packed, len(x), out_sharding=P(None, "data"))
+      step = lambda state, x: rnn.step(packed, x, state)[::-1]
+      state, y = jax.lax.scan(step, state, x.swapaxes(0, 1))
+      return y.swapaxes(0, 1), state
+
+    with jax.set_mesh(mesh):
+      args = _put(mesh, (P("data"), P("data")), (params, x))
+      self.assert_close(jax.jit(rollout)(*args), expected, atol=1e-6)
+
   @parameterized.parameters(
     (_AUTO, "first", ("first", "second"), 2),
     (_AUTO, "second", ("second", "first"), 2),

@@ -1,5 +1,6 @@
 """What all ops must do alike: under JAX's tools, and under a changed JAX."""
 
+import functools
 import re
 
 from absl.testing import parameterized
@@ -21,7 +22,7 @@ import jax, numpy as np
 real = builtins.__import__
 def hiding(name, scope=None, _=None, fromlist=(), level=0):
   ours = (scope or {}).get("__name__", "").startswith("jax_ext")
-  if ours and sys.argv[1] in (fromlist or ()):
+  if ours and "._src" in name and set(sys.argv[1:]) & set(fromlist or ()):
     raise ImportError("It has a new name.")
   return real(name, scope, _, fromlist, level)
 builtins.__import__ = hiding
@@ -43,9 +44,8 @@ def _tanh_cell(x, **options):
     "weight_ih_l0": np.zeros((1, 1), "f"),
     "weight_hh_l0": np.ones((1, 1), "f"),
   }
-  return rnn.apply(rnn.Params(weights, "tanh"), x.reshape(1, -1, 1), **options)[
-    0
-  ]
+  y, _ = rnn.apply(rnn.Params(weights, "tanh"), x.reshape(1, -1, 1), **options)
+  return y
 
 
 def _smooth(x):
@@ -92,6 +92,23 @@ class EveryOpTest(test_util.TestCase):
     padded = lambda x: _tanh_cell(x, lengths=np.array([1]))
     checked = checkify.checkify(padded, checkify.nan_checks)
     self.assertIsNone(checked(jnp.array([1, np.nan]))[0].get())
+
+  def test_a_gradient_around_a_jit_holds_one_kernel_s_residuals(self):
+    x = jnp.ones(1000)
+
+    def held(implementation):
+      cell = functools.partial(_tanh_cell, implementation=implementation)
+      with jax.debug_nans(True):
+        _, pullback = jax.vjp(jax.jit(cell), x)
+      return sum(array.size for array in jax.tree.leaves(pullback))
+
+    self.assertEqual(held(None), held("cpu"))
+
+  def test_a_renamed_optimisation_only_warns(self):
+    output = fresh_python.run(
+      "-W", "ignore", "-c", _WITHOUT_A_PRIVATE_MODULE, "util", "partial_eval"
+    )
+    self.assertEqual(output.splitlines()[0], "[1.0, 2.0, 3.0]")
 
   def test_a_renamed_private_module_breaks_only_what_needs_it(self):
     output = fresh_python.run(

@@ -31,9 +31,10 @@ def _count(model: Callable[..., jax.Array], weights: Any) -> Counts:
   x = jax.ShapeDtypeStruct((_STEPS, _BATCH, _SIZE), jnp.float32)
   reset = jax.ShapeDtypeStruct((_STEPS, _BATCH), bool)
   step = jax.grad(lambda *args: jnp.square(model(*args)).sum(), (0, 1))
-  compiled: Any = (
-    jax.jit(step).lower(*h100.place((weights, x, reset))).compile()
-  )
+  args = h100.place((weights, x, reset))
+  # As on a machine that has one. What a gradient saves depends on that.
+  with jax.default_device(h100.device()):
+    compiled: Any = jax.jit(step).lower(*args).compile()
   text, launches = compiled.as_text(), []
   for name in re.findall(r" while\(.*?body=%?([\w.\-]+)", text):
     (body,) = re.findall(rf"(?ms)^%?{re.escape(name)} \(.*?^}}", text)

@@ -29,7 +29,10 @@ class Result(NamedTuple):
 
 def append(path: pathlib.Path, result: Result) -> None:
   """Adds a line in one write, so that several processes may share the file."""
-  line = json.dumps(result._replace(output=result.output[-_MAX_OUTPUT:]))
+  text, half = result.output, _MAX_OUTPUT // 2
+  if len(text) > _MAX_OUTPUT:  # A crash names its cause first, an error last.
+    text = f"{text[:half]}\n[...]\n{text[-half:]}"
+  line = json.dumps(result._replace(output=text))
   with open(path, "ab", buffering=0) as file:
     file.write(f"{line}\n".encode())
 

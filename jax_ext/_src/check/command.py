@@ -72,12 +72,15 @@ def check() -> int:
     f"\n{counts['ok']} ok, {counts['declined']} declined, "
     f"{counts[compare.FAILED]} failed, in {time.monotonic() - start:.0f} s"
   )
-  for name, statuses in by_backend.items():
-    if name != "cpu" and "ok" in statuses and compare.FAILED not in statuses:
-      print(
-        f"{name!r} passed. To make it the default for the calls that it takes, "
-        f"set {kernels.ALLOW}={name}."
-      )
+  if passed := [
+    name
+    for name, statuses in by_backend.items()
+    if name != "cpu" and "ok" in statuses and compare.FAILED not in statuses
+  ]:
+    print(
+      f"{passed} passed. To make them the default for the calls that they "
+      f"take, set {kernels.ALLOW}={','.join(passed)}."
+    )
   return int(counts[compare.FAILED] > 0)
 
 

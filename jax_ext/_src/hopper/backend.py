@@ -5,12 +5,12 @@ import functools
 from typing import Any
 
 import jax
-from jax.extend import backend
 import jax.numpy as jnp
 import numpy as np
 
 from .. import compat
 from ..lax_utils import kernels
+from ..lax_utils.kernels import KernelContext
 from . import activations
 from . import plan as plan_lib
 from . import reference
@@ -47,17 +47,16 @@ def _declines(
   return activations.declines(activation) if activation else None
 
 
-def multiprocessors() -> int:
+def _multiprocessors(context: KernelContext) -> int:
   """Returns how many blocks run at once. Only speed depends on it."""
-  device = backend.get_default_device()
-  return (
-    _H100_MULTIPROCESSORS if _declines_device(device) else device.core_count
-  )
+  return getattr(context.device, "core_count", _H100_MULTIPROCESSORS)
 
 
-def _declines_default(a: Any, b: Any, *_: Any, **__: Any) -> str | None:
+def _declines_default(
+  a: Any, b: Any, *_: Any, context: KernelContext, **__: Any
+) -> str | None:
   (m, k), n = a.shape, b.shape[1]
-  if plan_lib.has_few_tiles(m, n, k, multiprocessors()):
+  if plan_lib.has_few_tiles(m, n, k, _multiprocessors(context)):
     return "the result has too few tiles to fill the GPU, and XLA can split K"
   return None
 
@@ -68,6 +67,7 @@ def _pad_rows(x: jax.Array, multiple: int) -> jax.Array:
 
 
 def _product(
+  context: KernelContext,
   a: jax.Array,
   b: jax.Array,
   out_dtype: np.dtype,
@@ -103,7 +103,7 @@ def _product(
     b_dtype=b.dtype,
     a_along_k=a_along_k,
     b_along_k=b_along_k,
-    multiprocessors=multiprocessors(),
+    multiprocessors=_multiprocessors(context),
   )
   a, b = (_pad_rows(x, _ROW_ALIGNMENT // x.dtype.itemsize) for x in (a, b))
   if bias is not None:
@@ -128,8 +128,9 @@ def _forward(
   *,
   activation: Activation | None,
   out_dtype: np.dtype,
+  context: KernelContext,
 ) -> jax.Array:
-  return _product(a, b, out_dtype, bias=bias, outputs=[activation])[0]
+  return _product(context, a, b, out_dtype, bias=bias, outputs=[activation])[0]
 
 
 def _save(
@@ -139,23 +140,33 @@ def _save(
   *,
   activation: Activation | None,
   out_dtype: np.dtype,
+  context: KernelContext,
 ) -> tuple[jax.Array, Sequence[jax.Array]]:
   """Also returns what goes into the activation, if there is one."""
   if activation is None:
-    return _forward(a, b, bias, activation=None, out_dtype=out_dtype), []
+    return _product(context, a, b, out_dtype, bias=bias)[0], []
   dtype = out_dtype if out_dtype in _HALVES else np.dtype(jnp.float32)
-  result, *saved = _product(a, b, dtype, bias=bias, outputs=[activation, None])
+  result, *saved = _product(
+    context, a, b, dtype, bias=bias, outputs=[activation, None]
+  )
   return result.astype(out_dtype), saved
 
 
 def _gradient(
-  a: jax.Array, b: jax.Array, dtype: np.dtype, *, a_along_k: bool
+  context: KernelContext,
+  a: jax.Array,
+  b: jax.Array,
+  dtype: np.dtype,
+  *,
+  a_along_k: bool,
 ) -> jax.Array:
   """Returns `a @ b.T` if `a_along_k`, and otherwise `a.T @ b`."""
   left, right = (a, b.T) if a_along_k else (a.T, b)
-  if _declines_default(left, right):
+  if _declines_default(left, right, context=context):
     return reference.matmul(left, right, None, activation=None, out_dtype=dtype)
-  return _product(a, b, dtype, a_along_k=a_along_k, b_along_k=a_along_k)[0]
+  return _product(
+    context, a, b, dtype, a_along_k=a_along_k, b_along_k=a_along_k
+  )[0]
 
 
 def _backward(
@@ -166,6 +177,7 @@ def _backward(
   *,
   activation: Activation | None,
   out_dtype: np.dtype,
+  context: KernelContext,
 ) -> list[jax.Array | None]:
   del out_dtype
   a, b, bias = operands
@@ -177,9 +189,13 @@ def _backward(
   rounded = delta.astype(half)
   gradients: list[jax.Array | None] = [None, None, None]
   if wanted[0]:
-    gradients[0] = _gradient(rounded, b.astype(half), a.dtype, a_along_k=True)
+    gradients[0] = _gradient(
+      context, rounded, b.astype(half), a.dtype, a_along_k=True
+    )
   if wanted[1]:
-    gradients[1] = _gradient(a.astype(half), rounded, b.dtype, a_along_k=False)
+    gradients[1] = _gradient(
+      context, a.astype(half), rounded, b.dtype, a_along_k=False
+    )
   if wanted[2]:
     gradients[2] = delta.sum(0).astype(bias.dtype)
   return gradients
@@ -195,4 +211,5 @@ KERNEL = kernels.Kernel(
   declines=_declines,
   declines_device=_declines_device,
   declines_default=_declines_default,
+  takes_context=True,
 )

@@ -103,12 +103,17 @@ def _reference_jvp(
 def _likely(call: Call, primals: Sequence[Any]) -> list[Kernel]:
   """Returns the kernels to save residuals for. Others would make them again."""
   candidates = call.candidates()
-  if any(isinstance(x, jax.core.Tracer) for x in primals):
-    return candidates
-  # With no jit to remove them, the other kernels' fillers would take memory.
+  # Unless a jit around the whole gradient removes them, the fillers of the
+  # kernels that do not run take memory.
   platforms = kernels.Target.for_arrays(primals).platforms
   here = [k for k in candidates if k.platform in (*platforms, None)]
-  return here[:1]
+  if not any(isinstance(x, jax.core.Tracer) for x in primals):
+    return here[:1]
+  # A tracer does not tell its device, but a machine with no GPU has no choice.
+  is_certain = here and not (
+    here[0].declines_default or here[0].declines_device
+  )
+  return here[:1] if platforms == ("cpu",) and is_certain else candidates
 
 
 def _native_jvp(

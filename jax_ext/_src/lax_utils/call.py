@@ -70,20 +70,30 @@ class Call:
     """Calls a function that takes the op's arguments, on flattened ones."""
     return function(*self.operand_tree.unflatten(flat), **self.params)
 
+  def context(
+    self, kernel: Kernel, device: jax.Device | None, flat: Sequence[Any]
+  ) -> dict[str, kernels.KernelContext]:
+    """Returns the keyword argument `context`, if `kernel` takes it."""
+    if not kernel.takes_context:
+      return {}
+    reference = functools.partial(self.apply, self.op.reference)
+    results = jax.eval_shape(lambda *flat: reference(flat), *flat)
+    return {"context": kernels.KernelContext(device, results)}
+
   def run(
     self,
     kernel: Kernel,
-    function: Callable[..., Any],
+    device: jax.Device | None,
     flat: Sequence[Any],
-    unused: Container[int] = (),
+    unused: Container[int],
+    function: Callable[..., Any],
   ) -> Any:
-    """Calls a kernel's `forward` or `save`."""
+    """Calls `function`, which is the kernel's `forward` or `save`."""
+    extra: dict[str, Any] = self.context(kernel, device, flat)
     if kernel.skips_unused:
       used = [i not in unused for i in range(len(self.results))]
-      function = functools.partial(
-        function, used=self.result_tree.unflatten(used)
-      )
-    return self.apply(function, flat)
+      extra["used"] = self.result_tree.unflatten(used)
+    return self.apply(functools.partial(function, **extra), flat)
 
   def _trace(self, function: Callable[[Sequence[Any]], Any]) -> Any:
     return jax.eval_shape(lambda *flat: function(flat), *self.operands)
@@ -116,8 +126,8 @@ class Call:
   def residuals(self, kernel: Kernel) -> Residuals:
     """Returns what `kernel` saves for its backward pass."""
     saved = ()
-    if kernel.save:
-      saved = self._trace(functools.partial(self.run, kernel, kernel.save))[1]
+    if save := kernel.save:
+      saved = self._trace(lambda x: self.run(kernel, None, x, (), save))[1]
     types, tree = jax.tree.flatten(saved)
     labels = axes.whole(types)
     if kernel.residual_sharding is not None:
@@ -151,10 +161,11 @@ class Call:
     self, target: kernels.Target, mapped: bool = False
   ) -> kernels.Choice:
     def declines_default(kernel: Kernel) -> str | None:
-      rule = kernel.declines_default
-      return rule and self.apply(
-        functools.partial(rule, mapped=mapped), self.operands
-      )
+      if not kernel.declines_default:
+        return None
+      extra = self.context(kernel, target.device, self.operands)
+      rule = functools.partial(kernel.declines_default, mapped=mapped, **extra)
+      return self.apply(rule, self.operands)
 
     return kernels.choose(
       self.op.name,

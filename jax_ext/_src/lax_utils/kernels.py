@@ -30,13 +30,27 @@ def allowed_names() -> set[str]:
   return names
 
 
+@dataclasses.dataclass(frozen=True)
+class KernelContext:
+  """What a kernel may need to know, beside its operands.
+
+  Attributes:
+    device: The one being compiled for. It is None if that is abstract, and
+      while `save` is traced for the residuals' types, which must not need it.
+    results: The shapes and dtypes of the op's results, for these operands.
+  """
+
+  device: jax.Device | None
+  results: Any
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
   """One fast back end of an op.
 
   The functions take the op's arrays and parameters, as its reference does, and
   are traced: typically each is a `jax.ffi.ffi_call`. They see one device's
-  share of the data, and no `vmap`.
+  shard of the data, and no `vmap`.
 
   Attributes:
     name: What users pass as `implementation`.
@@ -67,6 +81,8 @@ class Kernel:
     skips_unused: Whether `forward` and `save` take `used`, a flag for each
       result, and `backward` takes None for a cotangent that is zero. An unused
       result may be any array of its type.
+    takes_context: Whether `forward`, `save`, `backward` and `declines_default`
+      take `context`, a `KernelContext`.
   """
 
   name: str
@@ -81,6 +97,7 @@ class Kernel:
   automatic: bool = True
   vectorised: bool = False
   skips_unused: bool = False
+  takes_context: bool = False
 
   def __post_init__(self) -> None:
     _NAMES.add(self.name)

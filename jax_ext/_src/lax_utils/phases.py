@@ -12,6 +12,7 @@ not run leave constants there, which XLA removes.
 import abc
 from collections.abc import Callable, Sequence
 import dataclasses
+import functools
 import itertools
 from typing import Any, ClassVar
 
@@ -41,9 +42,7 @@ def is_inexact(array: Any) -> bool:
 
 
 def _fillers(types: Types) -> list[jax.Array]:
-  # NaN, so that reading one by mistake cannot pass for a gradient.
-  fill = lambda t: jnp.nan if is_inexact(t) else 0
-  return [jnp.full(t.shape, fill(t), t.dtype) for t in types]
+  return [jnp.zeros(t.shape, t.dtype) for t in types]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -95,7 +94,11 @@ class Phase(abc.ABC):
     """Returns whether `kernel` has this phase."""
 
   def native(
-    self, kernel: Kernel, residuals: Residuals | None, *args: jax.Array
+    self,
+    kernel: Kernel,
+    device: jax.Device | None,
+    residuals: Residuals | None,
+    *args: jax.Array,
   ) -> list[jax.Array]:
     """Computes the results on `kernel`, using `residuals` if they are given."""
     raise NotImplementedError(f"{self.name} has no kernel.")
@@ -122,15 +125,17 @@ class Forward(Phase):
     return True
 
   def native(
-    self, kernel: Kernel, residuals: Residuals | None, *args: jax.Array
+    self,
+    kernel: Kernel,
+    device: jax.Device | None,
+    residuals: Residuals | None,
+    *args: jax.Array,
   ) -> list[jax.Array]:
+    run = functools.partial(self.call.run, kernel, device, args, self.unused)
     if residuals and kernel.save:
-      results, kept = self.call.run(kernel, kernel.save, args, self.unused)
+      results, kept = run(kernel.save)
     else:
-      results, kept = (
-        self.call.run(kernel, kernel.forward, args, self.unused),
-        (),
-      )
+      results, kept = run(kernel.forward), ()
     flat = jax.tree.leaves(results)
     for other in self.saved:
       if other is residuals:
@@ -249,7 +254,11 @@ class Backward(Derivative):
     return kernel.backward is not None
 
   def native(
-    self, kernel: Kernel, residuals: Residuals | None, *args: jax.Array
+    self,
+    kernel: Kernel,
+    device: jax.Device | None,
+    residuals: Residuals | None,
+    *args: jax.Array,
   ) -> list[jax.Array]:
     assert kernel.backward is not None
     call = self.call
@@ -258,8 +267,10 @@ class Backward(Derivative):
       before = self.saved[: self.saved.index(residuals)]
       start = len(operands) + sum(len(other.types) for other in before)
       kept = residuals.tree.unflatten(args[start:][: len(residuals.types)])
+    elif kernel.save:
+      kept = call.run(kernel, device, operands, (), kernel.save)[1]
     else:
-      kept = call.run(kernel, kernel.save, operands)[1] if kernel.save else ()
+      kept = ()
     nothing = itertools.repeat(None)
     cotangents = place(args[self.num_fixed :], self.inexact, nothing)
     if kernel.skips_unused:
@@ -272,6 +283,7 @@ class Backward(Derivative):
       call.result_tree.unflatten(cotangents),
       call.operand_tree.unflatten(self.active),
       **call.params,
+      **call.context(kernel, device, operands),
     )
     flat = call.operand_tree.flatten_up_to(tuple(gradients))
     return list(pick(flat, self.active))

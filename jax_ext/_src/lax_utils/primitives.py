@@ -102,9 +102,11 @@ def _on_kernel(
   """Returns the phase on `kernel`, under its `vmap`s and over its devices."""
   split = len(compat.lowering_manual_groups(ctx)[0]) > 1
   residuals = next((r for r in phase.saved if r.kernel is kernel), None)
+  native = functools.partial(
+    phase.native, kernel, kernels.Target.of(ctx).device
+  )
   if kernel.platform is None:
-    native = functools.partial(phase.native, kernel, residuals)
-    return levels_lib.vectorised(levels, native)
+    return levels_lib.vectorised(levels, functools.partial(native, residuals))
   labels = mergeable = phase.labels()
   if residuals and residuals.opaque:
     if split:
@@ -113,7 +115,7 @@ def _on_kernel(
       tuple((None,) * len(x) for x in labels[0]),
       axes.whole(phase.result_types()),
     )
-  function = functools.partial(phase.native, kernel, residuals)
+  function = functools.partial(native, residuals)
   mapped = levels_lib.merged_or_looped(
     levels, function, *mergeable, can_vmap=kernel.vectorised
   )
@@ -150,16 +152,21 @@ def _lower(
   return mlir.lower_fun(checked, multiple_results=True)(ctx, *args)
 
 
-def _reference(*args: Any, phase: Phase, levels: Levels) -> Sequence[jax.Array]:
-  return levels_lib.vectorised(levels, phase.reference)(*args)
+def _touched(x: jax.Array) -> jax.Array:
+  """Passes `x` through an operation whose NaNs `checkify` reports."""
+  return x * 1 if is_inexact(x) else x
 
 
-def _touch(*results: jax.Array, phase: Phase, levels: Levels) -> list[Any]:
-  """Passes the results through an operation whose NaNs `checkify` reports."""
+def _checked_reference(*args: Any, phase: Phase, levels: Levels) -> list[Any]:
+  results = levels_lib.vectorised(levels, phase.reference)(*args)
+  return list(map(_touched, results))
+
+
+def _checked_results(*results: Any, phase: Phase, levels: Levels) -> list[Any]:
   del levels
   if isinstance(phase, Forward):
     results = results[: len(phase.call.results)]
-  return [x * 1 for x in results if is_inexact(x)]
+  return list(map(_touched, results))
 
 
 def define(op: Any, kind: type[Phase]) -> Primitive:
@@ -179,8 +186,8 @@ def define(op: Any, kind: type[Phase]) -> Primitive:
   if op.kernels:
     compat.require_devices_during_lowering(primitive)
     # A reference may make a NaN on purpose, and then select something else.
-    compat.check_results(primitive, _touch)
+    compat.check_results(primitive, _checked_results)
   else:
-    compat.check_through(primitive, _reference)
+    compat.check_through(primitive, _checked_reference)
   _PRIMITIVES[op, kind] = primitive
   return primitive

@@ -72,6 +72,12 @@ def arguments_of(cls: type, params: Params) -> dict[str, Any]:
   return dataclasses.asdict(sizes) | {"reverse": params.reverse}
 
 
+def weights_in(params: Params, dtype: Any) -> dict[str, Any]:
+  """Returns the weights, cast if a dtype was asked for."""
+  cast = lambda w: w if dtype is None else jnp.asarray(w, dtype)
+  return {name: cast(w) for name, w in params.weights.items()}
+
+
 def _reshaped(name: str, value: Any, old: Any, new: Any) -> Any:
   if value is None:
     return None
@@ -102,9 +108,13 @@ def apply(
   ):
     options[name] = _reshaped(name, options.get(name), old, new)
 
+  count = len(params_lib.check_params("rnn.apply", params).suffixes())
+
   def flat_state(part: Any) -> Any:
-    count, size = np.shape(part)[:1], np.shape(part)[-1:]
-    return _reshaped("state", part, count + batch + size, (*count, rows, *size))
+    size = np.shape(part)[-1:]
+    return _reshaped(
+      "state", part, (count, *batch, *size), (count, rows, *size)
+    )
 
   x = _reshaped("x", x, shape, (*grid, shape[-1]))
   y, state = api.apply(params, x, jax.tree.map(flat_state, state), **options)

@@ -9,8 +9,12 @@ from ..rnn import params as params_lib
 from ..rnn.params import Params
 from . import common
 
+# A type checker that saw this base would give each subclass a dataclass's
+# constructor, in place of ours.
+_Module: Any = eqx.Module
 
-class _Layer(eqx.Module):
+
+class _Layer(_Module):
   """A recurrent network, whose arrays are in `weights`."""
 
   _cells: ClassVar[tuple[str, ...]]
@@ -58,7 +62,8 @@ class _Layer(eqx.Module):
     """Returns a layer with these weights, and settings such as `dropout`."""
     arguments = common.arguments_of(cls, params) | settings
     layer = eqx.filter_eval_shape(cls, **arguments, key=jax.random.key(0))
-    return eqx.tree_at(lambda layer: layer.weights, layer, dict(params.weights))
+    weights = common.weights_in(params, settings.get("dtype"))
+    return eqx.tree_at(lambda layer: layer.weights, layer, weights)
 
   @property
   def params(self) -> Params:

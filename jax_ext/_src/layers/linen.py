@@ -61,7 +61,8 @@ class _Layer(nn.Module):
   ) -> tuple[Self, dict[str, Any]]:
     """Returns a layer with settings such as `dropout`, and its variables."""
     layer = cls(**common.arguments_of(cls, params), **settings)
-    return layer, {"params": {"weights": dict(params.weights)}}
+    weights = common.weights_in(params, settings.get("param_dtype"))
+    return layer, {"params": {"weights": weights}}
 
   @property
   def params(self) -> Params:

@@ -66,7 +66,7 @@ class _Layer(nnx.Module):
       rngs.params(), self.cell, input_size, hidden_size, dtype=stored, **sizes
     )
     self.reverse = params.reverse
-    self._hold(params)
+    self._hold(params.weights)
     self._keep_stream(rngs)
 
   def _keep_stream(self, rngs: nnx.Rngs | None) -> None:
@@ -75,9 +75,9 @@ class _Layer(nnx.Module):
     if self.dropout and rngs is not None:
       self.rngs = _dropout_stream(rngs).fork()
 
-  def _hold(self, params: Params) -> None:
+  def _hold(self, weights: dict[str, Any]) -> None:
     self.weights = _Weights(
-      {name: nnx.Param(jnp.array(w)) for name, w in params.weights.items()}
+      {name: nnx.Param(jnp.array(w)) for name, w in weights.items()}
     )
 
   @classmethod
@@ -87,7 +87,7 @@ class _Layer(nnx.Module):
     """Returns a layer with these weights, and settings such as `dropout`."""
     arguments = common.arguments_of(cls, params)
     layer = cls(**arguments, **settings, rngs=nnx.Rngs(0))
-    layer._hold(params)
+    layer._hold(common.weights_in(params, settings.get("param_dtype")))
     layer._keep_stream(rngs)
     return layer
 

@@ -217,8 +217,18 @@ def step(
   return _step(options, params, x, state, reset, key)
 
 
-def initial_state(params: Params | Packed, batch_size: int) -> Any:
-  """Returns zeros, in the form and dtype of the state that `apply` returns."""
+def initial_state(
+  params: Params | Packed, batch_size: int, *, out_sharding: Any = None
+) -> Any:
+  """Returns zeros, in the form of the state that `apply` returns.
+
+  They are float64 if the weights are, and else float32.
+
+  Args:
+    params: From `init`, an importer or `pack`.
+    batch_size: The number of rows.
+    out_sharding: Of each `[layers * D, B, H]` array, as in `jnp.zeros`.
+  """
   caller = "rnn.initial_state"
   sizes, arrays = packed_lib.check(caller, params)
   if not jax.export.is_symbolic_dim(batch_size):
@@ -227,4 +237,6 @@ def initial_state(params: Params | Packed, batch_size: int) -> Any:
     )
   dtype = spec_lib.compute_dtype(arrays["weight_ih_l0"].dtype)
   zeros = arguments.check_state(caller, None, sizes, batch_size, dtype)
+  if out_sharding is not None:
+    zeros = [jax.sharding.reshard(part, out_sharding) for part in zeros]
   return _as_state(sizes, zeros)

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec as P
 import numpy as np
 
 from .. import native
@@ -112,9 +113,10 @@ def _lay_out(
   wanted: layout.Layout | None,
 ) -> dict[str, jax.Array]:
   for name, matrix in _matrices(sizes).items():
-    plain = (
-      arrays[name] if arrays[name].ndim == 2 else matrix.unpack(arrays[name])
-    )
+    array = arrays[name]
+    if (sharding := jax.typeof(array).sharding).mesh.explicit_axes:
+      array = jax.sharding.reshard(array, sharding.update(spec=P()))
+    plain = array if array.ndim == 2 else matrix.unpack(array)
     arrays[name] = wanted.pack(matrix, plain) if wanted else plain
   return arrays
 

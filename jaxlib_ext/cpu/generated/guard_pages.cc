@@ -116,7 +116,7 @@ ffi::Error RunStagesGuarded(GuardPages mode, const Kernel& kernel,
     std::copy_n(static_cast<char*>(buffers[i]), block.size(), block.data());
     if (!block.Protect(PROT_READ)) return OutOfMemory("generated kernel");
   }
-  for (const Stage& stage : kernel.stages) {
+  for (const StageEntry& stage : kernel.stages) {
     const Library library(stage.tasks == 1 ? &team : nullptr);
     team.ParallelFor(stage.tasks, [&](int64_t task, int worker) {
       GuardedBlock& scratch = blocks[shared + 1 + worker];

@@ -116,7 +116,7 @@ ffi::Error Load(std::string_view encoded, Kernel& kernel) {
   kernel.stages.resize(reader.Count("the number of stages"));
   kernel.most_tasks = 0;
   std::vector<int64_t> offsets;
-  for (Stage& stage : kernel.stages) {
+  for (StageEntry& stage : kernel.stages) {
     offsets.push_back(reader.Word("an entry's offset", kMaxBytes));
     stage.tasks = reader.Word("a stage's number of tasks", kMaxTasks);
     kernel.most_tasks = std::max(kernel.most_tasks, stage.tasks);

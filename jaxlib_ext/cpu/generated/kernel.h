@@ -34,7 +34,7 @@ inline constexpr int64_t kFormatVersion = 1;
 using Entry = void (*)(void* const* buffers, int64_t task, void* shared,
                        void* scratch, const Library* library);
 
-struct Stage {
+struct StageEntry {
   Entry entry;
   int64_t tasks;
 };
@@ -45,7 +45,7 @@ struct Kernel {
   int64_t scratch_bytes;
   std::vector<int64_t> operand_bytes;
   std::vector<int64_t> result_bytes;
-  std::vector<Stage> stages;
+  std::vector<StageEntry> stages;
   // Of any one stage.
   int64_t most_tasks;
   Code code;

@@ -48,7 +48,7 @@ ffi::Error RunStages(const Kernel& kernel, void* const* buffers, Team& team,
   }
   void* const* results = buffers + kernel.operand_bytes.size();
   for (int64_t size : kernel.result_bytes) AdviseHugePages(*results++, size);
-  for (const Stage& stage : kernel.stages) {
+  for (const StageEntry& stage : kernel.stages) {
     const Library library(stage.tasks == 1 ? &team : nullptr);
     team.ParallelFor(stage.tasks, [&](int64_t task, int worker) {
       stage.entry(buffers, task, block, block + first + worker * stride,

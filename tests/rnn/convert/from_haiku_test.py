@@ -84,6 +84,8 @@ class FromHaikuTest(import_case.ImportCase):
         "gru",
         r"prefix=None.*\['gru', 'gru_1'\]",
       ),
+      (model | {"decoder": model["gru"]}, "gru", r"\['gru', 'decoder'\]"),
+      (model, type("LSTM", (), {}), "cell=<class .* must be"),
       ({"head": model["head/linear"]}, "gru", r"are \[\].*head/w"),
       (
         model | {"lstm/layer_norm": {"scale": self.x}},

@@ -54,7 +54,9 @@ class FromKerasTest(import_case.ImportCase):
 
   def test_go_backwards(self):
     layer = self.built(_layer("gru", go_backwards=True))
-    self.assert_computes(rnn.from_keras(layer), self.keras_run(layer)[:, ::-1])
+    with self.assertWarnsRegex(UserWarning, "go_backwards=True.*order of x"):
+      params = rnn.from_keras(layer)
+    self.assert_computes(params, self.keras_run(layer)[:, ::-1])
 
   @parameterized.parameters("lstm", "gru_reset_before")
   def test_bidirectional(self, cell):
@@ -90,6 +92,7 @@ class FromKerasTest(import_case.ImportCase):
 
   @parameterized.parameters(
     (dict(stateful=True), "stateful=True"),
+    (dict(trainable=False), "trainable=False"),
     (dict(dropout=0.1), ": dropout is not"),
     (dict(recurrent_dropout=0.1), "recurrent_dropout"),
     (dict(bias_regularizer="l2"), "bias_regularizer"),
@@ -100,6 +103,11 @@ class FromKerasTest(import_case.ImportCase):
     layer = self.built(_layer("lstm", **settings))
     with self.assertWarnsRegex(UserWarning, message):
       rnn.from_keras(layer)
+
+  def test_warns_of_a_bidirectional_s_inner_layers(self):
+    layer = layers.Bidirectional(_layer("gru", activity_regularizer="l2"))
+    with self.assertWarnsRegex(UserWarning, "activity_regularizer"):
+      rnn.from_keras(self.built(layer))
 
   def test_refuses_by_name(self):
     both = layers.Bidirectional

@@ -252,6 +252,32 @@ class FromOnnxTest(import_case.ImportCase):
     with self.assertRaisesRegex(ValueError, "'core': R .* Concat node 'join'"):
       rnn.from_onnx(_model([join, _node()], stored))
 
+  def test_a_projection_is_refused_with_a_dynamic_batch_too(self):
+    make = helper.make_node
+    stored = {"zero": np.float32(0), "one": np.array([1]), "n": np.array([9])}
+    nodes = [
+      make("Shape", ["X"], ["rows"], start=1, end=2),
+      make("Concat", ["one", "rows", "n"], ["sizes"], axis=0),
+      make("Expand", ["zero", "sizes"], ["c0"]),
+      _node(inputs="X,W,R,B,,,c0"),
+    ]
+    model = _model(nodes, self.weights() | stored)
+    x = helper.make_tensor_value_info("X", 1, ["T", "B", FEATURES])
+    model.graph.input[0].CopyFrom(x)
+    with self.assertRaisesRegex(ValueError, "initial_c .* not fit hidden_size"):
+      rnn.from_onnx(model)
+
+  @parameterized.parameters(0, 0.5)
+  def test_a_state_that_a_loop_carries(self, value):
+    core = _node("GRU", inputs="X,W,R,B,,carried")
+    body = _graph([core], {}, inputs=("i", "more", "carried"))
+    loop = helper.make_node("Loop", ["n", "", "h0"], ["last"], body=body)
+    stored = {"n": np.array(2), "h0": np.full((1, 1, UNITS), value, "f")}
+    with warnings.catch_warnings(record=True) as seen:
+      warnings.simplefilter("always")
+      rnn.from_onnx(_model([loop], self.weights("GRU") | stored))
+    self.assertLen([x for x in seen if "initial_h" in str(x)], int(value > 0))
+
   @parameterized.parameters(
     (dict(clip=3.0), "LSTM node 'core': clip=3.0"),
     (dict(input_forget=1), "input_forget=1"),

@@ -120,9 +120,10 @@ class StateDictTest(import_case.ImportCase):
       with self.assertRaisesRegex(ValueError, "under 'rnn.' are quantized"):
         rnn.from_torch({f"rnn.{name}": object()}, "lstm", prefix=prefix)
 
-  def test_warns_of_a_layer_s_further_weights(self):
-    arrays = _prefixed("rnn.", self.arrays() | {"weight_ch": self.random(5)})
-    with self.assertWarnsRegex(UserWarning, "rnn.weight_ch.* not imported"):
+  @parameterized.parameters(("weight_ch", 5), ("norm.weight", 5), ("gain",))
+  def test_warns_of_a_layer_s_further_weights(self, name, *shape):
+    arrays = _prefixed("rnn.", self.arrays() | {name: np.ones(shape)})
+    with self.assertWarnsRegex(UserWarning, f"rnn.{name}.* not imported"):
       rnn.from_torch(arrays, "lstm", prefix="rnn")
 
   def test_bfloat16_is_exported_in_a_type_that_pytorch_reads(self):

@@ -293,10 +293,15 @@ class Elements:
     ]
     depth = max(outer, default=-1) + 1
     frames = yield from self.over(Frame.over(reduced, depth), term)
+    # One term for each box: later passes would take two equal terms for one.
+    by_box: dict[Any, Node] = {}
     for frame, value in frames:
       if any(not x.counters.isdisjoint(frame.box) for x in value.folds):
         raise choices.store(array, shared=True)
-    parts = tuple((frame.box, value) for frame, value in frames)
+      if frame.box in by_box:
+        value = expression.apply(reducer.combine, by_box[frame.box], value)
+      by_box[frame.box] = value
+    parts = tuple(by_box.items())
     return self.graph.node(
       "fold", array.dtype, (), Fold(reducer.combine, parts, array)
     )

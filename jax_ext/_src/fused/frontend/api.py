@@ -6,7 +6,7 @@ from typing import Any, NoReturn, overload, ParamSpec, TypeVar
 
 import jax
 from jax.extend import core
-import numpy as np
+import jax.numpy as jnp
 
 from ... import compat
 from ...diagnostics import FusionError
@@ -20,7 +20,6 @@ from . import transforms
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic)
 _Space = jax.memory.Space
 
 
@@ -59,10 +58,11 @@ def make_region(
     options.op, primitive.KERNELS, options.implementation
   )
 
-  def call(tree: Any, static: tuple[Any, ...], *arrays: Any) -> Any:
+  def call(tree: Any, static: tuple[Any, ...], key: Any, *arrays: Any) -> Any:
+    del key  # It only tells `jit` when to trace again.
+
     def flat_function(*args: Any) -> Any:
-      traced = [kind is None for kind, _ in static]
-      leaves = place(args, traced, [leaf for _, leaf in static])
+      leaves = place(args, [leaf is None for leaf in static], static)
       positional, named = tree.unflatten(leaves)
       return function(*positional, **named)
 
@@ -87,23 +87,38 @@ def make_region(
 
   # The jit makes eager calls fast, and vanishes inside another.
   call.__name__ = options.name
-  compiled = jax.jit(call, static_argnums=(0, 1), inline=compat.INLINE)
+  compiled = jax.jit(call, static_argnums=(0, 1, 2), inline=compat.INLINE)
 
   @functools.wraps(function)
   def wrapper(*args: Any, **kwargs: Any) -> Any:
     leaves, tree = jax.tree.flatten((args, kwargs))
-    traced = [isinstance(leaf, _ARRAYS) for leaf in leaves]
-    static = tuple(
-      (None, None) if flag else (statics.kind(leaf), leaf)
-      for leaf, flag in zip(leaves, traced)
-    )
-    others = [function, *(leaf for kind, leaf in static if kind)]
-    cached = all(map(statics.is_constant, others))
-    if jax.config.jax_disable_jit or (
-      not cached and any(map(statics.is_initializing, others))
-    ):
+    traced = [isinstance(leaf, statics.ARRAYS) for leaf in leaves]
+    arrays = pick(leaves, traced)
+    static = tuple(None if flag else x for x, flag in zip(leaves, traced))
+    if jax.config.jax_disable_jit:
+      args, kwargs = jax.tree.unflatten(
+        tree, place(list(map(jnp.asarray, arrays)), traced, static)
+      )
       return function(*args, **kwargs)
-    return (compiled if cached else call)(tree, static, *pick(leaves, traced))
+    others = function, *static, *statics.node_data(tree)
+    try:
+      key = tuple(statics.key(x) for x in others if x is not None)
+    except statics.MutableError:
+      modules = statics.linen_modules(others)
+    else:
+      return compiled(tree, static, key, *arrays)
+    # Linen refuses to make its variables inside another trace.
+    if any(module.is_initializing() for module in modules):
+      return function(*args, **kwargs)
+    before = jax.tree.leaves([module.variables for module in modules])
+    results = call(tree, static, None, *arrays)
+    after = jax.tree.leaves([module.variables for module in modules])
+    if list(map(id, before)) != list(map(id, after)):
+      raise FusionError(
+        f"fused: {options.name} writes a Linen variable. Return the new value, "
+        "and write it outside the function."
+      )
+    return results
 
   return wrapper
 

@@ -29,7 +29,8 @@ _OPTIONAL = "linear_1/b"
 def _core(cell: Any) -> str:
   name = cell
   if not isinstance(cell, str):
-    name = (cell if isinstance(cell, type) else type(cell)).__name__
+    cls = cell if isinstance(cell, type) else type(cell)
+    name = cls.__name__ if cls.__module__.startswith("haiku") else None
   if name not in _CORES:
     raise ValueError(
       f"{_CALLER}: cell={cell!r} must be 'lstm', 'gru' or 'relu', for hk.LSTM, "
@@ -49,7 +50,9 @@ def _arrays_of(
     if f"/{key}".endswith(f"/{mark}")
   ]
   named = [x for x in found if re.search(rf"(^|/){core}(_\d+)?$", x)]
-  chosen = (named or found) if prefix is None else [prefix.rstrip("/")]
+  # Any module may have a `linear`, but only a GRU has a `w_h`.
+  likely = found if core == "gru" else named or found
+  chosen = likely if prefix is None else [prefix.rstrip("/")]
   if len(chosen) != 1 or chosen[0] not in found:
     raise ValueError(
       f"{_CALLER}: prefix={prefix!r} must pick one {core}. The modules that "

@@ -80,9 +80,14 @@ def _dropped(layer: Any, cells: Sequence[Any]) -> Iterator[str]:
     yield "stateful=True is not imported. Pass each call's state to the next."
   if getattr(getattr(layer, "forward_layer", layer), "time_major", False):
     yield "time_major=True is not imported. Pass it to rnn.apply."
+  if getattr(layer, "go_backwards", False):
+    yield "go_backwards=True becomes reverse=True: y is in the order of x."
+  inner = [getattr(layer, f"{x}_layer", layer) for x in ("forward", "backward")]
   for name in _FOR_TRAINING:
-    if any(getattr(part, name, None) for part in (layer, *cells)):
+    if any(getattr(part, name, None) for part in (layer, *inner, *cells)):
       yield f"{name} is not imported. It only matters in training."
+  if not all(cell.trainable for cell in cells):
+    yield "trainable=False is not imported. It only matters in training."
   for cell in cells:
     if cell.compute_dtype != cell.variable_dtype:
       yield (

@@ -1,7 +1,8 @@
 """Walks an ONNX model, and evaluates the values that are constant in it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 import enum
+import functools
 import os
 from typing import Any
 
@@ -11,6 +12,7 @@ import onnx
 from onnx import inliner
 from onnx import numpy_helper
 from onnx import reference
+from onnx import shape_inference
 
 # How exporters spread an initial state over the batch.
 _RESHAPING = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Split"}
@@ -18,8 +20,6 @@ _RESHAPING |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
 # What they put between a stored weight and the node that uses it.
 _FOLDABLE = _RESHAPING | {"Add", "Concat", "Constant", "ConstantOfShape", "Div"}
 _FOLDABLE |= {"DequantizeLinear", "Gather", "Mul", "Shape", "Sub"}
-
-
 # What only moves the elements of its first input.
 _MOVING = _RESHAPING | {"CastLike", "Gather"}
 
@@ -43,9 +43,16 @@ class Scope:
   """The values that one graph can see."""
 
   def __init__(
-    self, graph: Any, opsets: Mapping[str, int], outer: "Scope | None" = None
+    self,
+    model: Any,
+    graph: Any,
+    outer: "Scope | None" = None,
+    owner: Any = None,
   ) -> None:
-    self._graph, self._opsets, self._outer = graph, opsets, outer
+    """`owner` is the node of `outer` that has `graph` as a branch or a body."""
+    self._model, self._graph, self._outer = model, graph, outer
+    operands = owner.input if owner else ()
+    self._bound = {x.name: name for x, name in zip(graph.input, operands)}
     self._stored = {tensor.name: tensor for tensor in graph.initializer}
     self._inputs = {value.name: value for value in graph.input}
     self._producers = {out: node for node in graph.node for out in node.output}
@@ -57,7 +64,7 @@ class Scope:
       yield node, self
       for attribute in node.attribute:
         if attribute.HasField("g"):
-          yield from Scope(attribute.g, self._opsets, self).nodes()
+          yield from Scope(self._model, attribute.g, self, node).nodes()
 
   def constant(self, name: str) -> np.ndarray:
     """Returns the value called `name`, or raises NotConstantError."""
@@ -73,9 +80,8 @@ class Scope:
         raise NotConstantError(f"it depends on a {node.op_type} node")
       feeds = {key: self.constant(key) for key in node.input if key}
       try:
-        evaluator = reference.ReferenceEvaluator(
-          node, opsets=dict(self._opsets)
-        )
+        opsets = {x.domain: x.version for x in self._model.opset_import}
+        evaluator = reference.ReferenceEvaluator(node, opsets=opsets)
         values: Any = evaluator.run(None, feeds)
       except (IndexError, RuntimeError, TypeError, ValueError) as error:
         raise NotConstantError(
@@ -85,14 +91,24 @@ class Scope:
       self._known.update(zip(node.output, values))
     return self._known[name]
 
+  @functools.cached_property
+  def _inferred(self) -> dict[str, Any]:
+    """The main graph's values, with the types that ONNX finds for them."""
+    if self._outer:
+      return self._outer._inferred
+    try:
+      graph = shape_inference.infer_shapes(self._model, data_prop=True).graph
+    except (shape_inference.InferenceError, message.EncodeError, ValueError):
+      graph = self._graph  # It has foreign nodes, or is too large to copy.
+    return {value.name: value for value in (*graph.input, *graph.value_info)}
+
   def shape(self, name: str) -> tuple[int | None, ...] | None:
     """Returns a value's sizes, as far as they are known."""
     try:
       return self.constant(name).shape
     except NotConstantError:
-      if name not in self._inputs:
-        return None
-    sizes = self._inputs[name].type.tensor_type.shape.dim
+      value = self._inputs.get(name) or self._inferred.get(name)
+    sizes = value.type.tensor_type.shape.dim if value else ()
     return tuple(size.dim_value or None for size in sizes) or None
 
   def origin(self, name: str) -> Origin:
@@ -101,9 +117,10 @@ class Scope:
     except NotConstantError:
       node = self._producers.get(name)
     if node is None:
-      if self._outer is None or name in self._inputs:
+      if self._outer is None:
         return Origin.CALLER
-      return self._outer.origin(name)
+      # What a loop carries begins as its operand.
+      return self._outer.origin(self._bound.get(name, name))
     if node.op_type in _MOVING:
       return self.origin(node.input[0])
     if node.op_type == "Shape":
@@ -142,7 +159,7 @@ def load(caller: str, model_or_path: Any) -> Scope:
     )
   if model.functions:
     model = inliner.inline_local_functions(model)
-  return Scope(model.graph, {o.domain: o.version for o in model.opset_import})
+  return Scope(model, model.graph)
 
 
 def label(node: Any) -> str:

@@ -38,9 +38,10 @@ def _dropped(entries: Mapping[str, Any], prefix: str) -> Iterator[str]:
     key
     for key, value in entries.items()
     if key.startswith(prefix)
-    and "." not in (name := key.removeprefix(prefix))
-    and not _ANY_WEIGHT.match(name)
-    and len(getattr(value, "shape", ())) > 0
+    and not _ANY_WEIGHT.search(key)  # Those of other layers have a prefix.
+    and hasattr(value, "shape")
+    # A number at the top of a checkpoint is bookkeeping, such as the epoch.
+    and (prefix or len(value.shape) > 0)
   ]
   if own:
     yield f"{own} are not imported, since PyTorch's own layers have no such."
@@ -93,7 +94,11 @@ def from_torch(
     )
   entries = dict(common.entries(state_dict, "."))
   prefixes = sorted(
-    {m[1] for key in entries if (m := _FIRST_WEIGHT.match(key))}
+    {
+      m[1]
+      for key in entries
+      if (m := _FIRST_WEIGHT.match(key)) and not _QUANTIZED.match(key)
+    }
   )
   found = f"The prefixes of the recurrent layers are {prefixes}"
   if prefix not in prefixes and f"{prefix}." in prefixes:
