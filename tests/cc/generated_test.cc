@@ -243,7 +243,7 @@ TEST(Generated, WrongFieldsUnderARightChecksumStayInRange) {
                           kernel.result_bytes.size() + 2 * kernel.stages.size();
     const int64_t code_size = body.size() - 8 * fields;
     EXPECT_TRUE(std::min(kernel.shared_bytes, kernel.scratch_bytes) >= 0);
-    for (const Stage& stage : kernel.stages) {
+    for (const StageEntry& stage : kernel.stages) {
       const int64_t at =
           reinterpret_cast<char*>(stage.entry) - kernel.code.data();
       EXPECT_TRUE(at >= 0 && at < code_size) << trial;
