@@ -10,6 +10,7 @@ import inspect
 import json
 import math
 import os
+import traceback
 from typing import Any, TYPE_CHECKING
 
 import jax
@@ -228,11 +229,13 @@ def is_user_file(name: str | None) -> bool:
 
 def user_line(eqn: JaxprEqn) -> str:
   """Returns the innermost line of the user's code that led to `eqn`."""
+  for frame in source_info_util.user_frames(eqn.source_info.traceback):
+    if is_user_file(frame.file_name):
+      return f"{frame.file_name}:{frame.start_line}"
   # A library function that was fused as it is has only its caller's line.
-  for source in eqn.source_info, source_info_util.current():
-    for frame in source_info_util.user_frames(source.traceback):
-      if is_user_file(frame.file_name):
-        return f"{frame.file_name}:{frame.start_line}"
+  for caller, line in traceback.walk_stack(None):
+    if is_user_file(caller.f_code.co_filename):
+      return f"{caller.f_code.co_filename}:{line}"
   return "an unknown line"
 
 

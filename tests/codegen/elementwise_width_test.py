@@ -25,6 +25,7 @@ _DETAILS = {
   "encode": _NARROW,
   "integer_pow": [5],
   "narrow": _NARROW,
+  "philox": [(0,), (0, 2), (0, 1, 2, 3)],
   "reduce_precision": [(5, 10)],
   "round": [0, 1],
 }
@@ -36,7 +37,7 @@ _WIDTHS = (2, 3, 5, 8, 13, 16, 31, 37, 64) if harness.EXHAUSTIVE else (3,)
 def _names(dtype):
   if dtype.kind != "f":
     return sorted(_INTEGER_ONLY | _ANY_KIND)
-  one_type = {"decode", "encode", "threefry"}
+  one_type = {"decode", "encode", "philox", "position", "threefry"}
   return sorted(recipes.RECIPES.keys() - _INTEGER_ONLY - one_type)
 
 
@@ -47,6 +48,8 @@ def _apply(names, *args):
     operands = args[: arity - (name in _DETAILS)]
     if name in _SERIES:
       operands = [harness.op("min")(x, 1000) for x in operands]
+    if name == "philox":
+      operands = *args[:2], harness.op("convert", np.dtype("u8"))(args[2])
     for detail in _DETAILS.get(name, [None]):
       results[f"{name} {detail}"] = harness.op(name, detail)(*operands)
   if "narrow" in names and args[0].dtype == np.float32:
@@ -77,6 +80,9 @@ class WidthTest(test_util.TestCase):
   @parameterized.parameters("f4", "f8", "i1", "u2", "i4", "u4", "i8", "u8")
   def test_every_recipe(self, dtype):
     self.check(_names(np.dtype(dtype)), np.dtype(dtype), _WIDTHS)
+
+  def test_philox(self):
+    self.check(["philox"], np.dtype(np.uint32), _WIDTHS)
 
   def test_branches_and_calls_at_many_registers(self):
     names = ["lgamma", "narrow", "rem", "sin", "zeta"]

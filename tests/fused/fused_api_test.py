@@ -129,8 +129,8 @@ class InterfaceTest(Base):
     self.assert_close([region(one, 0.0), region(one, -0.0)], [np.inf, -np.inf])
 
   def test_an_eager_call_traces_once(self):
-    function = mock.Mock(side_effect=lambda x: x + 1, __name__="f")
-    region = fused(function)
+    function = mock.Mock(side_effect=lambda x: x + 1)
+    region = fused(lambda x: function(x))
     region(self.x), region(self.y)
     function.assert_called_once()
 
@@ -200,6 +200,18 @@ class RefusalTest(Base):
       jax.eval_shape(fused(function), self.x)
     relaxed = fused(function, strict=False)
     self.assert_close(relaxed(self.x), function(self.x), **CLOSE)
+
+  def test_equal_regions_name_their_own_lines(self):
+    first = lambda x: jnp.cumprod(x, 1)
+    second = lambda x: jnp.cumprod(x, 1)
+    for function in first, second:
+      line = function.__code__.co_firstlineno
+      with self.assertRaisesRegex(FusionError, f":{line} "):
+        fused(function)(self.x)
+
+  def test_a_library_function_has_the_line_of_its_call(self):
+    with self.assertRaisesRegex(FusionError, r"fused_api_test.py:\d+ "):
+      fused(jnp.sort)(self.x)
 
   def test_the_line_is_not_that_of_an_earlier_caller(self):
     jax.eval_shape(jnp.argsort, self.x)

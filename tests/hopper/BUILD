@@ -14,7 +14,10 @@ py_library(
 jax_ext_test(
     name = "pipeline_test",
     platforms = ["cpu"],
-    deps = [":problems"],
+    deps = [
+        ":problems",
+        "//jax_ext:lax_utils",
+    ],
 )
 
 jax_ext_test(

@@ -71,11 +71,11 @@ class Kernel:
       back end cannot run them, or None.
     declines_device: The same for the `jax.Device` being compiled for, which is
       None when it is abstract.
-    declines_default: The same as `declines`, for `implementation=None` alone.
-      It also takes `mapped`, which says whether an operand is under `vmap`.
     automatic: Whether `implementation=None` may choose it. False suits a kernel
       that has not passed its tests on real hardware, and leaves the choice to
       `JAX_EXT_ALLOW`.
+    declines_default: The same as `declines`, for `implementation=None` alone.
+      It also takes `mapped`, which says whether an operand is under `vmap`.
     vectorised: Whether `jax.vmap` of its functions is one call. That then takes
       the place of a loop, where a mapped axis cannot join a named one.
     skips_unused: Whether `forward` and `save` take `used`, a flag for each
@@ -93,8 +93,8 @@ class Kernel:
   residual_sharding: str | Callable[..., str] | None = None
   declines: Callable[..., str | None] | None = None
   declines_device: Callable[[jax.Device | None], str | None] | None = None
-  declines_default: Callable[..., str | None] | None = None
   automatic: bool = True
+  declines_default: Callable[..., str | None] | None = None
   vectorised: bool = False
   skips_unused: bool = False
   takes_context: bool = False

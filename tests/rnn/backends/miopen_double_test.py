@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
+from jax_ext import rnn
 from jax_ext._src.rnn.backends import vendor
 from tests.helpers import test_util
 from tests.rnn.backends import double_suite
@@ -35,10 +36,13 @@ class MiopenTest(double_suite.DoubleSuite):
     with jax.enable_x64(case.dtype == "float64"):
       self.assertIn(reason, self.reason(case))
 
-  @parameterized.parameters(2**11, 2**12)
-  def test_scratch_that_overflows_an_int_is_declined(self, batch):
-    params, _ = self.network(hidden_size=32, num_layers=4, bias=False)
-    x = jax.ShapeDtypeStruct((batch, 1024, 4), np.float32)
+  # The first is known from the sizes that the library reports, and the second
+  # before it is asked.
+  @parameterized.parameters((2**11, 512), (2**12, 4))
+  def test_scratch_that_overflows_an_int_is_declined(self, batch, features):
+    key = jax.random.key(0)
+    params = rnn.init(key, "lstm", features, 32, num_layers=4, bias=False)
+    x = jax.ShapeDtypeStruct((batch, 1024, features), np.float32)
     with self.assertRaisesRegex(ValueError, r"scratch space would have 2\^31"):
       jax_ext.explain(self.apply, params, x)
 

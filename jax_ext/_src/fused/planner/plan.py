@@ -220,9 +220,18 @@ class _Planner:
     return RegionPlan(self._closed.jaxpr, steps, list(dict.fromkeys(reasons)))
 
 
-@functools.partial(compat.cache, size=CACHE_SIZE)
 def make_plan(region: FlatRegion) -> RegionPlan:
   """Returns the plan of a region whose operands and results have elements."""
+  plan = _plan(region, ())
+  if not plan.obstacles:
+    return plan
+  # Equal regions share a plan, but an obstacle names a line of its own region.
+  return _plan(region, tuple(map(compat.user_line, region.jaxpr.eqns)))
+
+
+@functools.partial(compat.cache, size=CACHE_SIZE)
+def _plan(region: FlatRegion, lines: tuple[str, ...]) -> RegionPlan:
+  del lines  # They only tell the cache's entries apart.
   refused = {
     n: str(Obstacle.at(eqn, why))
     for n, eqn in enumerate(region.jaxpr.eqns)
