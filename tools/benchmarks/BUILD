@@ -45,6 +45,8 @@ py_binary(
     name = "launches",
     testonly = True,
     srcs = ["launches.py"],
+    # Otherwise JAX's plugin looks for run-time libraries, and gives up without them.
+    env = {"JAX_PLATFORMS": "cpu"},
     visibility = ["//tests/rnn:__pkg__"],
     deps = [
         ":timing",
