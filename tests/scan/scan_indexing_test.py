@@ -190,6 +190,19 @@ class IndexingTest(util.ScanTestCase):
     gradient = jax.jit(jax.grad(loss))(jnp.ones(count))
     self.assert_close(gradient, np.repeat([2, 0], count // 2))
 
+  @parameterized.parameters(3, 37, 64)
+  def test_a_carry_larger_than_the_cache_is_copied_whole(self, width):
+    def function(scan, memory, xs):
+      def step(memory, x):
+        memory = memory.at[x[0] * 997].set(x[1])
+        return memory, memory[x[0]]
+
+      return scan(step, memory, (jnp.arange(len(xs)), xs))
+
+    self.check_with_gradients(
+      function, self.normal(5001, width), self.normal(6, width)
+    )
+
   def test_a_function_of_the_users_is_refused(self):
     step = lambda h, i: (h.at[i].apply(jnp.sin), None)
     run = functools.partial(jax_ext.scan, step, jnp.ones(3), jnp.arange(2))

@@ -17,6 +17,7 @@ from .program import Access
 from .program import Array
 from .program import Axis
 from .program import Clock
+from .program import clocks
 from .program import Home
 from .program import identity
 from .program import Index
@@ -140,12 +141,21 @@ class _Scheduler:
     chunk = min([max(least, min([_MAX_CHUNK, *limits])), *caps])
     return min(self.chunk, 1 << (chunk.bit_length() - 1))
 
+  def _is_large_copy(self, op: Op) -> bool:
+    """Whether `op` copies more than L1 holds, before or after the steps."""
+    size = math.prod(map(self._extent, op.axes))
+    large = size * op.result.array.dtype.itemsize > _CHUNK_BYTES
+    return op.name == "copy" and large and not clocks(op.axes)
+
   def _key(self, op: Op, done: frozenset[Axis]) -> fusion.Key:
     """Returns an operation's next loop: time, then lanes, then the others."""
     covered = op.detail.axes if op.name in ("product", "pack") else ()
     left = [a for a in op.axes if a not in done and a not in covered]
     if not left:
       return None
+    if self._is_large_copy(op):
+      # With its vectors outermost, each pass would use a part of every line.
+      left = [a for a in left if a not in self._axes[op]] or left
     axis = min(left, key=lambda a: self._rank.get(a, len(self._rank)))
     return axis, self._vector_width(axis) if axis in self._axes[op] else 1
 
