@@ -474,6 +474,13 @@ def ptx_call(
   )
 
 
+# Random streams.
+
+# With jax_threefry_partitionable off, several streams came from a split key
+# before this release. Since then they are the halves of one draw.
+STREAMS_SPLIT_THEIR_KEY = jax.__version_info__ < (0, 12, 2)
+
+
 # Mosaic GPU.
 
 # Why Mosaic GPU kernels cannot be built with this JAX, or None.

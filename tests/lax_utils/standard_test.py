@@ -108,7 +108,7 @@ class StandardPrimitiveTest(test_util.TestCase):
       ("operand 1 is a Ref", {}, [_array(), ref]),
       ("operand 1 is not an array", {}, [_array(), jax_core.abstract_token]),
       ("one mesh", sharded, [by_x, _array(_OTHER)]),
-      ("memory spaces", {}, [_array(), _array(memory_space=_Space.Host)]),
+      ("memory spaces", sharded, [_array(), _array(memory_space=_Space.Host)]),
       ("no sharding_rule", {}, [by_x]),
       ("no unreduced_rule", sharded, [_array(_EXPLICIT, unreduced)]),
       ("no reduced_rule", sharded, [_array(_EXPLICIT, P(reduced={"x"}))]),

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from .. import compat
 from . import expression
 from . import shape_rules
 from .elements import each_part
@@ -83,6 +84,10 @@ class _Original:
       y = select(y.eq(count), 0, y)
     return select(early, *_both(key, x, y))
 
+  def _halves_of_a_draw(self, key: Key) -> Sequence[Any]:
+    at, size = self.position, self.size
+    return [self._word(key, i, 2 * size) for i in (at, at + size)]
+
   def keys(self, key: Key) -> Key:
     first = 2 * self.position
     return Key(*(self._word(key, i, 2 * self.size) for i in (first, first + 1)))
@@ -90,7 +95,7 @@ class _Original:
   def bits(self, key: Key, width: int) -> Any:
     at, size = self.position, self.size
     if width == 64:
-      return _joined(*(self._word(key, i, 2 * size) for i in (at, at + size)))
+      return _joined(*self._halves_of_a_draw(key))
     if width == 32:
       return self._word(key, at, size)
     per_word = 32 // width
@@ -98,7 +103,9 @@ class _Original:
     return word >> ((at & (per_word - 1)) * width)
 
   def two_words(self, key: Key) -> Sequence[Any]:
-    return [self.bits(child, 32) for child in _children(self, key, 2)]
+    if compat.STREAMS_SPLIT_THEIR_KEY:
+      return [self.bits(child, 32) for child in _children(self, key, 2)]
+    return self._halves_of_a_draw(key)
 
 
 _Stream = _Partitionable | _Original
