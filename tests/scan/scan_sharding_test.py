@@ -161,7 +161,8 @@ class ShardingTest(util.ScanTestCase):
 
     def states(scan, w, h, xs):
       def step(h, x):
-        return (jnp.tanh(w * h + x[0] * jnp.sin(w) + x[1]),) * 2
+        shared = jnp.cos(x[1][::-1])
+        return (jnp.tanh(w * h + x[0] * jnp.sin(w) + x[1] + shared),) * 2
 
       # The second sequence, like `w`, is the same on every device.
       return scan(step, h, (xs, jnp.outer(jnp.arange(20) / 20, w)))[1]

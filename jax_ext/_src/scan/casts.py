@@ -140,6 +140,34 @@ def _taking_all(branch: core.Jaxpr, own: _Equations, every: _Equations) -> Any:
   )
 
 
+def _cast_at_the_source(
+  jaxpr: core.Jaxpr, sliced: Sequence[core.Var]
+) -> core.Jaxpr:
+  """Turns a cast of `f(slice)`, for a unary `f`, into `f` of a cast slice."""
+  # The unary equations that lead from a slice to each variable.
+  chains: dict[core.Var, _Equations] = {var: [] for var in sliced}
+  eqns: _Equations = []
+  for eqn in jaxpr.eqns:
+    inputs = jaxprs.variables(eqn.invars)
+    unary = len(inputs) == len(eqn.invars) == len(eqn.outvars) == 1
+    chain = chains.get(inputs[0]) if unary and not eqn.effects else None
+    if chain and eqn.primitive.name == "pvary":
+      (result,) = eqn.outvars
+      value = chain[0].invars[0]
+      originals = [value, *_results(chain)]
+      for link, original in zip([eqn, *chain], originals):
+        aval = original.aval.update(manual_axis_type=result.aval.mat)
+        own = result if original is originals[-1] else core.Var(aval)
+        eqns.append(link.replace(invars=[value], outvars=[own]))
+        value = own
+      continue
+    eqns.append(eqn)
+    if chain is not None and not list(core.jaxprs_in_params(eqn.params)):
+      if eqn.outvars[0].aval.mat == inputs[0].aval.mat:
+        chains[eqn.outvars[0]] = [*chain, eqn]
+  return jaxpr.replace(eqns=eqns)
+
+
 def moved_out(
   loop: Loop, operands: Sequence[Any]
 ) -> tuple[_Equations, Loop, list[Any]]:
@@ -148,6 +176,7 @@ def moved_out(
     return [], loop, list(operands)
   jaxpr = loop.step.jaxpr
   sliced = pick(jaxpr.invars, [port == STEPWISE for port in loop.operands])
+  jaxpr = _cast_at_the_source(jaxpr, sliced)
   moved, kept = _separated(jaxpr, [p != WHOLE for p in loop.operands], sliced)
   outer, ports = dict(zip(jaxpr.invars, operands)), list(loop.operands)
   for eqn in moved:
