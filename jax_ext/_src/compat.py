@@ -100,16 +100,9 @@ def __getattr__(name: str) -> Any:
   return globals().setdefault(name, _ALIASES[name]())
 
 
-def _inline() -> Any:
-  try:
-    return core.Inline.JAX_EARLY
-  except ImportError:
-    return True
-
-
 # As `jax.jit`'s `inline`, leaves no call in the jaxpr. Since JAX has had this
 # enum, `True` inlines only at lowering.
-INLINE = _inline()
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def apply_primitive(primitive: Primitive, *args: Any, **params: Any) -> Any:
