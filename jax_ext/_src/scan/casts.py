@@ -152,18 +152,18 @@ def _cast_at_the_source(
     unary = len(inputs) == len(eqn.invars) == len(eqn.outvars) == 1
     chain = chains.get(inputs[0]) if unary and not eqn.effects else None
     if chain and eqn.primitive.name == "pvary":
-      (result,) = eqn.outvars
+      (result,), varying = eqn.outvars, jaxprs.result_type(eqn).mat
       value = chain[0].invars[0]
       originals = [value, *_results(chain)]
       for link, original in zip([eqn, *chain], originals):
-        aval = original.aval.update(manual_axis_type=result.aval.mat)
+        aval = original.aval.update(manual_axis_type=varying)
         own = result if original is originals[-1] else core.Var(aval)
         eqns.append(link.replace(invars=[value], outvars=[own]))
         value = own
       continue
     eqns.append(eqn)
     if chain is not None and not list(core.jaxprs_in_params(eqn.params)):
-      if eqn.outvars[0].aval.mat == inputs[0].aval.mat:
+      if jaxprs.result_type(eqn).mat == jaxprs.operand_type(eqn).mat:
         chains[eqn.outvars[0]] = [*chain, eqn]
   return jaxpr.replace(eqns=eqns)
 
