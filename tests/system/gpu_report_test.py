@@ -143,6 +143,12 @@ class GpuReportTest(test_util.TestCase):
       archive.writestr("jax_ext/new.py", "")
     self.assertIn("good_test.py | unfinished", self.report("check")[1])
 
+  def test_a_package_that_conftest_lacks_is_named(self):
+    (self.root / "tests/conftest.py").write_text("import absent")
+    status, text = self.report("good")
+    self.assertEqual(status, 3)
+    self.assertIn("good_test.py | not run: it needs absent |", text)
+
   def test_a_missing_package_can_come_as_another_wheel(self):
     status, text = self.report("needy")
     self.assertEqual(status, 3)

@@ -21,6 +21,12 @@ def claim_of(claims: pathlib.Path, test: str) -> pathlib.Path:
   return claims / hashlib.sha256(test.encode()).hexdigest()
 
 
+def missing_package(output: str) -> str | None:
+  """Returns why a file cannot run, if `output` names a package that it lacks."""
+  missing = re.search(r"No module named '(?!jax_ext)(\w+)", output)
+  return f"it needs {missing[1]}" if missing else None
+
+
 class _Worker:
   """The hooks of one process."""
 
@@ -41,8 +47,8 @@ class _Worker:
   def pytest_collectreport(self, report: Any) -> None:
     if report.failed:
       text = report.longreprtext
-      if missing := re.search(r"No module named '(?!jax_ext)(\w+)", text):
-        self._note("", journal.NOT_RUN, 0, f"it needs {missing[1]}")
+      if reason := missing_package(text):
+        self._note("", journal.NOT_RUN, 0, reason)
       else:
         self._note("", journal.FAILED, 0, text)
 

@@ -21,6 +21,8 @@ _POLL_SECONDS = 0.05
 _TESTS_PER_PROCESS = 8
 # Importing a file's modules and a benchmark get this many times a test's limit.
 _LONG = 3
+# pytest's status if conftest.py cannot be imported. The plugin has not run then.
+_USAGE_ERROR = 4
 
 
 @dataclasses.dataclass
@@ -123,6 +125,8 @@ class Runner:
     output = process.log.read_text(errors="replace")
     if process.job.module and not hung and status >= 0:
       verdict = journal.FAILED if status else journal.PASSED
+    elif status == _USAGE_ERROR and (reason := plugin.missing_package(output)):
+      verdict, output = journal.NOT_RUN, reason
     elif process.job.module or process.test or process.left is None:
       verdict = fault
     elif any(x.job is process.job for x in self._running):
