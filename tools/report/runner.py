@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.05
 _TESTS_PER_PROCESS = 8
 # Importing a file's modules and a benchmark get this many times a test's limit.
 _LONG = 3
-# pytest's status if conftest.py cannot be imported. The plugin has not run then.
+# pytest's status if conftest.py cannot be imported, before the plugin starts.
 _USAGE_ERROR = 4
 
 
