@@ -22,7 +22,7 @@ def claim_of(claims: pathlib.Path, test: str) -> pathlib.Path:
 
 
 def missing_package(output: str) -> str | None:
-  """Returns why a file cannot run, if `output` names a package that it lacks."""
+  """Returns why a file cannot run, if `output` names a missing package."""
   missing = re.search(r"No module named '(?!jax_ext)(\w+)", output)
   return f"it needs {missing[1]}" if missing else None
 

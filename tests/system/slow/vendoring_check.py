@@ -98,7 +98,7 @@ class VendoringCheck(support.TestCase):
     hooks = self.workspace / _PACKAGE / "tools/hooks.bzl"
     hooks.write_text(hooks.read_text().replace("@jax_ext_", "@fork_"))
     self.vendor()  # An update, which must keep that edit.
-    tests = ["cc:parallel_test", "install:wheel_test"]
+    tests = ["cc:parallel_test", "system/install:wheel_test"]
     self.bazel("test", "//:probe", *(f"//{_PACKAGE}/tests/{t}" for t in tests))
     self.assertIn(_PACKAGE, self.probe()["file"])
     self.probe(f"{_PACKAGE}/jax_ext".replace("/", "."))
