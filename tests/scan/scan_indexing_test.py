@@ -203,6 +203,28 @@ class IndexingTest(util.ScanTestCase):
       function, self.normal(5001, width), self.normal(6, width)
     )
 
+  # Past 4,096 lookups, the table's gradient is summed in float64.
+  @parameterized.parameters((37, 3), (64, 600))
+  def test_the_gradient_of_a_table_larger_than_the_cache(self, width, steps):
+    tokens = self.rng.integers(0, 3001, (steps, 7), np.int32)
+
+    def function(scan, table, start):
+      step = lambda h, i: (jnp.tanh(h / 2 + table[i]),) * 2
+      return scan(step, start, tokens)
+
+    self.check_with_gradients(
+      function, self.normal(3001, width), self.normal(7, width)
+    )
+
+  def test_a_sum_of_scatters_keeps_their_bases(self):
+    def function(scan, xs, terms):
+      def step(total, x):
+        return total + x[1].at[x[0] % 5].add(x[2]), None
+
+      return scan(step, xs[0], (jnp.arange(len(xs)), xs, terms))[0]
+
+    self.check_with_gradients(function, self.normal(9, 5, 3), self.normal(9, 3))
+
   def test_a_function_of_the_users_is_refused(self):
     step = lambda h, i: (h.at[i].apply(jnp.sin), None)
     run = functools.partial(jax_ext.scan, step, jnp.ones(3), jnp.arange(2))

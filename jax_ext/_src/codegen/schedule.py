@@ -141,11 +141,12 @@ class _Scheduler:
     chunk = min([max(least, min([_MAX_CHUNK, *limits])), *caps])
     return min(self.chunk, 1 << (chunk.bit_length() - 1))
 
-  def _is_large_copy(self, op: Op) -> bool:
-    """Whether `op` copies more than L1 holds, before or after the steps."""
+  def _is_large_pass(self, op: Op) -> bool:
+    """Whether `op` streams more than L1 holds, before or after the steps."""
     size = math.prod(map(self._extent, op.axes))
     large = size * op.result.array.dtype.itemsize > _CHUNK_BYTES
-    return op.name == "copy" and large and not clocks(op.axes)
+    streams = op.name in ("copy", "convert", "add", "add_any")
+    return streams and large and not clocks(op.axes)
 
   def _key(self, op: Op, done: frozenset[Axis]) -> fusion.Key:
     """Returns an operation's next loop: time, then lanes, then the others."""
@@ -153,7 +154,7 @@ class _Scheduler:
     left = [a for a in op.axes if a not in done and a not in covered]
     if not left:
       return None
-    if self._is_large_copy(op):
+    if self._is_large_pass(op):
       # With its vectors outermost, each pass would use a part of every line.
       left = [a for a in left if a not in self._axes[op]] or left
     axis = min(left, key=lambda a: self._rank.get(a, len(self._rank)))

@@ -111,7 +111,8 @@ class Totals:
       reduced=[self._clock, *dims],
     )
 
-  def _scattered(self, made: Definition, terms: Update, depth: int) -> Any:
+  def _scattered(self, made: Definition, terms: Update) -> Any:
+    """Returns the sum of what a scatter adds to its base."""
     base, summed = made.args[0], (self._clock, *made.reduced)
     sizes = terms.operands[0].shape
     placed = {key for index in terms.indices for key, _ in index.terms}
@@ -121,15 +122,18 @@ class Totals:
     zeros = self._recorder.full(
       0, expression.F64 if drifts else base.dtype, base.shape
     )
-    total = self._recorder.scatter(zeros, terms, summed).convert(base.dtype)
-    return total + self.of(base, depth)
+    return self._recorder.scatter(zeros, terms, summed).convert(base.dtype)
 
   def _of_array(self, array: Array, depth: int) -> Tensor:
     recorder = self._recorder
     shape = tuple(a.size for a in array.axes if not isinstance(a, Clock))
     made = recorder.definitions.get(array, Definition("", (), shape))
     if depth < _MAX_DEPTH and (terms := self._added_terms(array)):
-      return reshape(self._scattered(made, terms, depth), shape=shape)
+      total = self._scattered(made, terms)
+      # Adding a base of zeros would cost a pass over a lookup's whole table.
+      if not recorder.sparse_terms(array):
+        total = total + self.of(made.args[0], depth)
+      return reshape(total, shape=shape)
     linear = self._linear_operands(made) if depth < _MAX_DEPTH else []
     if not any(map(self._is_movable, linear)):
       if _is_sum(made) or made.name == "mul":
