@@ -31,6 +31,14 @@ def mesh(**axes):
   return jax.make_mesh(sizes, tuple(axes), axis_types=types, devices=devices)
 
 
+def jit_oracle(fn):
+  """`jax.jit` without LLVM's passes, which take longer than an oracle runs.
+
+  Code under test goes through `jax.jit`, to be compiled as it is for users.
+  """
+  return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def compiled_text(fn, *args):
   return jax.jit(fn).lower(*args).compile().as_text()
 

@@ -22,14 +22,14 @@ CLOSE = dict(rtol=1e-5, atol=1e-6)
 each_back_end = parameterized.parameters(backend.NAME, "xla")
 
 
-def with_gradient(function):
+def with_gradient(function, jit=jax.jit):
   def run(x):
     y, pullback = jax.vjp(function, x)
     return y, pullback(
       jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape)
     )
 
-  return jax.jit(run)
+  return jit(run)
 
 
 class Base(backend.TestCase):
@@ -55,7 +55,8 @@ class SoftmaxTest(Base):
       theirs = functools.partial(getattr(jax.nn, name), **options)
       y, gradient = with_gradient(ours)(self.x)
       self.assert_close(y, getattr(scipy.special, name)(masked, axis), **CLOSE)
-      self.assert_close(gradient, with_gradient(theirs)(self.x)[1], **CLOSE)
+      _, expected = with_gradient(theirs, test_util.jit_oracle)(self.x)
+      self.assert_close(gradient, expected, **CLOSE)
       trailing = axis in (-1, (1, 2), None)
       self.assert_runs_on(
         backend.NAME if implementation or trailing else "xla", ours, self.x
@@ -216,7 +217,8 @@ class CrossEntropyTest(Base):
     theirs = with_gradient(
       lambda x: optax.softmax_cross_entropy_with_integer_labels(
         x, labels, axis, where
-      )
+      ),
+      test_util.jit_oracle,
     )
     ours = with_gradient(
       lambda x: nn.cross_entropy(

@@ -50,9 +50,8 @@ class TransformTest(test_util.TestCase):
     """Checks `transform(apply)` against the reference; returns its HLO."""
     compiled = jax.jit(transform(self.apply)).lower(*args).compile()
     reference = transform(functools.partial(self.apply, implementation="xla"))
-    self.assert_close(
-      compiled(*args), jax.jit(reference)(*args), rtol=2e-5, atol=2e-5
-    )
+    expected = test_util.jit_oracle(reference)(*args)
+    self.assert_close(compiled(*args), expected, rtol=2e-5, atol=2e-5)
     return compiled.as_text()
 
   def assert_calls(self, hlo, *targets, looped=False):

@@ -77,7 +77,7 @@ class FuseLoopsTest(util.ScanTestCase):
     self.assert_runs_on("cpu", fused, *self.args)
     self.assertNotIn("= scan[", str(jax.make_jaxpr(fused)(*self.args)))
     with jax.enable_x64():
-      expected = jax.jit(plain)(*util.widened(self.args))
+      expected = test_util.jit_oracle(plain)(*util.widened(self.args))
     self.assert_near(jax.jit(fused)(*self.args), expected, 1e-5)
 
   @parameterized.named_parameters(_PLACES.items())

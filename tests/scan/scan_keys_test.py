@@ -58,10 +58,8 @@ def _loss(scan):
 class KeysTest(util.ScanTestCase):
   def both(self, function, *args):
     """Returns the leaves of the kernel's result, and of XLA's."""
-    ours, theirs = (
-      jax.jit(functools.partial(function, scan))(*args)
-      for scan in (util.scan, lax.scan)
-    )
+    ours = jax.jit(functools.partial(function, util.scan))(*args)
+    theirs = test_util.jit_oracle(functools.partial(function, lax.scan))(*args)
     self.assertEqual(*(jax.tree.map(jax.typeof, x) for x in (ours, theirs)))
     return [util.widened(jax.tree.leaves(_data(x))) for x in (ours, theirs)]
 

@@ -62,7 +62,8 @@ class ShardingTest(util.ScanTestCase):
     self.assertNotIn(" while(", text)
     self.assertEqual("all-gather" in text, gathers)
     with jax.enable_x64():
-      self.assert_near(actual, jax.jit(theirs)(*util.widened(args)), 1e-5)
+      expected = test_util.jit_oracle(theirs)(*util.widened(args))
+    self.assert_near(actual, expected, 1e-5)
     return actual
 
   def check_sharded(self, function, mesh, specs, args, **kwargs):

@@ -103,7 +103,8 @@ class ScanTestCase(backend.TestCase):
     self.assertEqual(jax.eval_shape(ours, *args), jax.eval_shape(theirs, *args))
     actual = jax.block_until_ready(compiled(*args))
     with jax.enable_x64():
-      self.assert_near(actual, jax.jit(theirs)(*widened(args)), tolerance)
+      expected = test_util.jit_oracle(theirs)(*widened(args))
+    self.assert_near(actual, expected, tolerance)
 
   def check_with_gradients(self, function, *args, tolerance=1e-5):
     """Checks the values, and the gradients in all arguments that have them."""
