@@ -10,6 +10,11 @@ config_setting(
     define_values = {"jax_ext_gpu": "rocm"},
 )
 
+config_setting(
+    name = "gpu_on_host",
+    define_values = {"jax_ext_gpu_on_host": "1"},
+)
+
 py_library(
     name = "gpu_report",
     srcs = ["gpu_report.py"] + glob(["report/*.py"]),

@@ -55,7 +55,8 @@ def jax_ext_test(
         **kwargs):
     """Expands an absl test to `<name>_<platform>`, one target per platform.
 
-    A GPU target is skipped unless built with --config=cuda or --config=rocm.
+    A target for another platform than "cpu" is skipped unless it is built with
+    that platform's config, such as --config=cuda.
 
     Args:
       name: The test's name, and that of a suite of all its targets.
@@ -85,7 +86,7 @@ def jax_ext_test(
             target_compatible_with = select({
                 Label("//tools:" + platform): [],
                 "//conditions:default": [Label("//tools:incompatible")],
-            }) if on_gpu else [],
+            }) if platform != "cpu" else [],
             **kwargs
         )
     native.test_suite(

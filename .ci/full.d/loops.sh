@@ -2,7 +2,8 @@
 bazel_tests --test_env=JAX_EXT_FUZZ_TRIALS=400 --test_timeout=3000 \
   //tests/scan:scan_random_test_cpu \
   //tests/fused:fused_contract_test_cpu
-bazel_tests --test_env=JAX_EXT_FUZZ_TRIALS=150 --test_timeout=3000 \
+bazel_tests --config=gpu_on_host \
+  --test_env=JAX_EXT_FUZZ_TRIALS=150 --test_timeout=3000 \
   //tests/scan:scan_random_test_gpu_on_host \
   //tests/fused:fused_contract_test_gpu_on_host
 bazel_tests --test_env=JAX_EXT_EXHAUSTIVE=1 --test_timeout=1800 \
