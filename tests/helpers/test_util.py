@@ -1,6 +1,7 @@
 """What the tests share. Import it before anything starts a JAX back end."""
 
 import contextlib
+import gc
 import re
 import warnings
 
@@ -15,6 +16,9 @@ from jax_ext._src import native
 # Every test process has the same devices, so pytest can run all files in one.
 NUM_CPU_DEVICES = 4
 jax.config.update("jax_num_cpu_devices", NUM_CPU_DEVICES)
+
+# Tracing makes many small objects. Collecting them less often saves time.
+gc.set_threshold(50_000)
 
 main = absltest.main
 

@@ -116,7 +116,7 @@ _X, _W = (_RNG.uniform(-0.5, 0.5, (n, 4)).astype(np.float32) for n in (8, 4))
 
 @functools.cache
 def _expected(name):
-  return jax.device_get(jax.jit(_TRANSFORMS[name](_layer))(_X, _W))
+  return jax.device_get(test_util.jit_oracle(_TRANSFORMS[name](_layer))(_X, _W))
 
 
 class MakePrimTest(test_util.TestCase):

@@ -64,7 +64,9 @@ class ShardingTest(test_util.TestCase):
   @classmethod
   def reference(cls, transform=_training, args=None, **options):
     model = functools.partial(_model, implementation="xla", **options)
-    return jax.jit(transform(model))(*(args or cls.args))
+    if args:  # On sharded arguments, the reference is itself under test.
+      return jax.jit(transform(model))(*args)
+    return test_util.jit_oracle(transform(model))(*cls.args)
 
   @parameterized.product(kind=(_AUTO, _EXPLICIT), set_mesh=(False, True))
   def test_batch(self, kind, set_mesh):

@@ -25,7 +25,7 @@ class LibrariesTest(util.ScanTestCase):
     loops = [line for line in hlo.splitlines() if " while(" in line]
     # XLA's Threefry, which runs before a rollout, is a loop over integers.
     self.assertEmpty([line for line in loops if "f32[" in line])
-    self.assert_near(compiled(*args), jax.jit(own)(*args), 1e-5)
+    self.assert_near(compiled(*args), test_util.jit_oracle(own)(*args), 1e-5)
 
   @parameterized.named_parameters(
     (name, case) for name, case in libraries_cases.CASES.items()

@@ -32,9 +32,13 @@ jax_ext_test(
     deps = [":vendor_contract"],
 )
 
+# Users run these back ends on a GPU, so optimising for the CPU would show nothing.
+_UNOPTIMISED = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+
 jax_ext_test(
     name = "cudnn_double_test",
     data = ["//tests/rnn/backends/doubles:libcudnn_double.so"],
+    env = _UNOPTIMISED,
     platforms = ["cpu"],
     deps = [
         ":double_suite",
@@ -46,6 +50,7 @@ jax_ext_test(
 jax_ext_test(
     name = "miopen_double_test",
     data = ["//tests/rnn/backends/doubles:libmiopen_double.so"],
+    env = _UNOPTIMISED,
     platforms = ["cpu"],
     deps = [
         ":double_suite",
