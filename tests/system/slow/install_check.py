@@ -1,6 +1,7 @@
 """Installs the package with pip in the ways that users do."""
 
 import re
+import shutil
 import zipfile
 
 from tests.system.slow import support
@@ -29,6 +30,14 @@ class PipCase(support.TestCase):
 
   def install(self, *args, **kwargs):
     return self.pip("install", "--no-compile", _CACHED, *args, **kwargs)
+
+  def install_beside_locked(self, *locks):
+    """Installs the package alone, in a venv that sees the locked packages."""
+    self.make_venv()
+    self.install("--no-deps", self.checkout)
+    (site_packages,) = self.venv.glob("lib/python3.??/site-packages")
+    folders = (environments.pypi(lock, str(self.python)) for lock in locks)
+    (site_packages / "locked.pth").write_text("\n".join(map(str, folders)))
 
   def build(self, *args):
     """Returns the names of the files in the wheel that pip builds."""
@@ -168,9 +177,14 @@ class ReportCheck(PipCase):
 
 class PytestCheck(PipCase):
   def test_the_tests_pass_against_the_installed_wheel(self):
-    self.make_venv()
-    self.install("--no-deps", self.checkout)
-    (site_packages,) = self.venv.glob("lib/python3.??/site-packages")
-    locked = environments.pypi("jax_newest", str(self.python))
-    (site_packages / "locked.pth").write_text(f"{locked}\n")
+    self.install_beside_locked("jax_newest")
     self.call(self.python, "-m", "pytest", "-q", "tests", cwd=self.checkout)
+
+
+class TypesCheck(PipCase):
+  def test_mypy_sees_the_types_of_the_layers_and_fused(self):
+    self.install_beside_locked("jax_newest", "lint")
+    program = self.checkout / "tests/system/slow/typed_program.py"
+    # Away from the checkout, mypy can find only the installed package.
+    copy = shutil.copy(program, self.scratch)
+    self.call(self.python, "-m", "mypy", "--warn-unused-ignores", copy)
