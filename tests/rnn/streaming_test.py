@@ -191,9 +191,16 @@ class PackTest(_Streaming):
       (loss, packed),
       (lambda params, x: loss(rnn.pack(params), x), params),
       (lambda *args: _loss(_rollout)(self.step, *args, state, None), packed),
+      (lambda *args: jax.grad(loss, 1)(*args).sum(), packed),
     ):
       with self.assertRaisesRegex(TypeError, "Packed .* pass the Params"):
         jax.grad(function)(weights, x)
+
+  def test_x_has_second_derivatives(self):
+    params, x, _, _ = self.arguments(_CASES[0])
+    slope = lambda *args: jax.grad(_loss(self.apply), 1)(*args).sum()
+    curvature = jax.jit(jax.grad(slope, 1))
+    self.assert_same(curvature(rnn.pack(params), x), curvature(params, x))
 
   def test_export_and_pickle(self):
     params, x, state, _ = self.arguments(_CASES[0])

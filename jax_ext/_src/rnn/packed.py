@@ -149,22 +149,45 @@ def run(spec: Spec, implementation: str | None, inputs: Inputs) -> Any:
   return primitive.rnn(inputs, spec=spec, implementation=implementation)
 
 
+def _is_zero(tangent: Any) -> bool:
+  return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+
+
+def _check_constant(tangents: Any) -> None:
+  if not all(map(_is_zero, jax.tree.leaves(tangents))):
+    raise TypeError(
+      "rnn: a Packed is for inference, and has no gradient. To differentiate "
+      "in the weights, pass the Params."
+    )
+
+
+@jax.custom_jvp
+def _constant(weights: Any) -> Any:
+  """Returns the weights, and raises if they are differentiated."""
+  return weights
+
+
+def _constant_jvp(primals: Any, tangents: Any) -> Any:
+  _check_constant(tangents)
+  return _constant(*primals), tangents[0]
+
+
+_constant.defjvp(_constant_jvp, symbolic_zeros=True)
+
+
 def _run_jvp(
   spec: Spec, implementation: str | None, primals: Any, tangents: Any
 ) -> Any:
   """Differentiates in `x` and the state, on weights that it unpacks."""
   (inputs,), (given,) = primals, tangents
-  is_zero = lambda x: isinstance(x, jax.custom_derivatives.SymbolicZero)
-  if not all(map(is_zero, jax.tree.leaves(given.weights))):
-    raise TypeError(
-      "rnn: a Packed is for inference, and has no gradient. To differentiate "
-      "in the weights, pass the Params."
-    )
+  _check_constant(given.weights)
+  # A second derivative sees only the body of this rule, so it is guarded too.
+  inputs = inputs._replace(weights=_constant(inputs.weights))
   inputs = layout.unpacked(inputs, spec)
   active = {
     name: tangent
     for name in ("x", "h", "c")
-    if (tangent := getattr(given, name)) is not None and not is_zero(tangent)
+    if (tangent := getattr(given, name)) is not None and not _is_zero(tangent)
   }
 
   def function(changes: dict[str, Any]) -> Any:
