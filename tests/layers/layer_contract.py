@@ -141,11 +141,15 @@ class Contract(metaclass=parameterized.TestGeneratorMetaclass):
     layer = self.make("GRU")
     with self.assertRaisesRegex(ValueError, "LSTM: cell='gru'"):
       self.from_params("LSTM", layer.params)
-    with self.assertRaisesRegex(ValueError, "x has 2 features"):
+    with self.assertRaisesRegex(ValueError, "GRU: x has 2 features"):
       layer(self.x[..., :2])
+    with self.assertRaisesRegex(ValueError, "GRU: x has 2 features"):
+      layer.step(self.x[:, 0, :2])
+    with self.assertRaisesRegex(TypeError, "GRU: .* no argument named length"):
+      layer(self.x, length=5)
     with self.assertRaisesRegex(ValueError, r"x has shape \(3,\)"):
       layer(self.x[0, 0])
-    with self.assertRaisesRegex(ValueError, r"mask has shape \(3, 2, 5\)"):
+    with self.assertRaisesRegex(ValueError, r"GRU: mask has shape \(3, 2, 5"):
       layer(self.x.reshape(2, 3, 5, -1), mask=np.ones((3, 2, 5), bool))
     with self.assertRaisesRegex(ValueError, r"lengths\[0\]=6 is outside"):
       layer(self.x[0], lengths=6)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 import dataclasses
+import functools
 import math
 import numbers
 from typing import Any, TypedDict
@@ -78,25 +79,29 @@ def weights_in(params: Params, dtype: Any) -> dict[str, Any]:
   return {name: cast(w) for name, w in params.weights.items()}
 
 
-def _reshaped(name: str, value: Any, old: Any, new: Any) -> Any:
+def _reshaped(caller: str, name: str, value: Any, old: Any, new: Any) -> Any:
   if value is None:
     return None
   if not isinstance(value, jax.Array | np.ndarray):
     value = jnp.asarray(value)
   if value.shape != tuple(old):
     raise ValueError(
-      f"rnn.apply: {name} has shape {value.shape}, but x needs {tuple(old)}."
+      f"{caller}: {name} has shape {value.shape}, but x needs {tuple(old)}."
     )
   return value.reshape(new)
 
 
 def apply(
-  params: Params, x: Any, state: Any, **options: Any
+  layer: Any, x: Any, state: Any, dropout: float, key: Any, **options: Any
 ) -> tuple[Any, Any]:
   """`rnn.apply` with any number of batch axes, or none."""
+  caller, params = type(layer).__name__, layer.params
+  if unknown := sorted(options.keys() - CallOptions.__optional_keys__):
+    raise TypeError(f"{caller}: a call has no argument named {unknown[0]}.")
+  run = functools.partial(api.apply_as, caller, dropout=dropout, key=key)
   shape = np.shape(x)
   if len(shape) in (0, 1, 3):  # The first two are refused there.
-    return api.apply(params, x, state, **options)
+    return run(params, x, state, **options)
   time_major = options.get("time_major", False)
   batch = shape[1:-1] if time_major else shape[:-2]
   rows = math.prod(batch)
@@ -106,18 +111,18 @@ def apply(
     ("mask", shape[:-1], grid),
     ("reset", shape[:-1], grid),
   ):
-    options[name] = _reshaped(name, options.get(name), old, new)
+    options[name] = _reshaped(caller, name, options.get(name), old, new)
 
-  count = len(params_lib.check_params("rnn.apply", params).suffixes())
+  count = len(params_lib.check_params(caller, params).suffixes())
 
   def flat_state(part: Any) -> Any:
     size = np.shape(part)[-1:]
     return _reshaped(
-      "state", part, (count, *batch, *size), (count, rows, *size)
+      caller, "state", part, (count, *batch, *size), (count, rows, *size)
     )
 
-  x = _reshaped("x", x, shape, (*grid, shape[-1]))
-  y, state = api.apply(params, x, jax.tree.map(flat_state, state), **options)
+  x = _reshaped(caller, "x", x, shape, (*grid, shape[-1]))
+  y, state = run(params, x, jax.tree.map(flat_state, state), **options)
   state = jax.tree.map(lambda s: s.reshape(len(s), *batch, s.shape[-1]), state)
   return y.reshape(*shape[:-1], y.shape[-1]), state
 

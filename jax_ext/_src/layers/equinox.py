@@ -93,7 +93,7 @@ class _Layer(_Module):
     rate = self.dropout if dropout is None else dropout
     if rate and (self.inference if inference is None else inference):
       rate = 0.0
-    return common.apply(self.params, x, state, dropout=rate, key=key, **options)
+    return common.apply(self, x, state, rate, key, **options)
 
   def step(
     self,

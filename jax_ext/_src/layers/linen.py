@@ -134,7 +134,7 @@ class _Layer(nn.Module):
       elif key is None:
         key = self.make_rng("dropout")
     x = x if self.dtype is None else jnp.asarray(x, self.dtype)
-    return common.apply(self.params, x, state, dropout=rate, key=key, **options)
+    return common.apply(self, x, state, rate, key, **options)
 
   def step(
     self,

@@ -139,7 +139,7 @@ class _Layer(nnx.Module):
     if rate and key is None and rngs is not None:
       key = _dropout_stream(rngs)()
     x = x if self.dtype is None else jnp.asarray(x, self.dtype)
-    return common.apply(self.params, x, state, dropout=rate, key=key, **options)
+    return common.apply(self, x, state, rate, key, **options)
 
   def step(
     self,

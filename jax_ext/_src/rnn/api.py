@@ -36,8 +36,8 @@ def _run(
   dropout: float,
   key: jax.Array | None,
   time_major: bool = False,
-  precision: Any,
-  implementation: str | None,
+  precision: Any = None,
+  implementation: str | None = None,
 ) -> tuple[jax.Array, Any]:
   """`apply`, once `params`, `x`, `mask` and `reset` have been checked."""
   sizes, arrays = checked
@@ -77,6 +77,34 @@ def _run(
     y, *final = primitive.rnn(inputs, spec=spec, implementation=implementation)
   final = [new.astype(old.dtype) for new, old in zip(final, given)]
   return y, _as_state(sizes, final)
+
+
+def apply_as(
+  caller: str,
+  params: Params | Packed,
+  x: Any,
+  state: Any,
+  *,
+  mask: Any = None,
+  reset: Any = None,
+  time_major: bool = False,
+  **options: Any,
+) -> tuple[jax.Array, Any]:
+  """`apply`, with errors that name `caller`."""
+  checked = packed_lib.check(caller, params)
+  axes = ("time", "batch") if time_major else ("batch", "time")
+  x = arguments.check_x(caller, x, checked[0], axes)
+  return _run(
+    caller,
+    params,
+    checked,
+    x,
+    state,
+    mask=arguments.check_flags(caller, "mask", mask, x, axes),
+    reset=arguments.check_flags(caller, "reset", reset, x, axes),
+    time_major=time_major,
+    **options,
+  )
 
 
 def apply(
@@ -125,19 +153,14 @@ def apply(
     `y`, of shape `[B, T, D * H]` and the dtype of `x`, and the final state.
     That has the dtype of `state`, by default that of the arithmetic.
   """
-  caller = "rnn.apply"
-  checked = packed_lib.check(caller, params)
-  axes = ("time", "batch") if time_major else ("batch", "time")
-  x = arguments.check_x(caller, x, checked[0], axes)
-  return _run(
-    caller,
+  return apply_as(
+    "rnn.apply",
     params,
-    checked,
     x,
     state,
     lengths=lengths,
-    mask=arguments.check_flags(caller, "mask", mask, x, axes),
-    reset=arguments.check_flags(caller, "reset", reset, x, axes),
+    mask=mask,
+    reset=reset,
     dropout=dropout,
     key=key,
     time_major=time_major,
