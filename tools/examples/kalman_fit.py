@@ -65,6 +65,8 @@ def log_likelihood(scan: Scan, params: Params, co2: jax.Array) -> jax.Array:
     gain = jnp.where(seen, cov @ design / error_var, 0)
     mean = mean + gain * error
     cov = cov - jnp.outer(gain, gain) * error_var
+    # Rounding makes it lopsided, and nothing else in the filter undoes that.
+    cov = (cov + cov.T) / 2
     log_p = jax.scipy.stats.norm.logpdf(error, scale=jnp.sqrt(error_var))
     belief = transition @ mean, transition @ cov @ transition.T + drift
     return belief, jnp.where(seen, log_p, 0)
