@@ -149,7 +149,7 @@ class Contract(metaclass=parameterized.TestGeneratorMetaclass):
       layer(self.x, length=5)
     with self.assertRaisesRegex(ValueError, r"x has shape \(3,\)"):
       layer(self.x[0, 0])
-    with self.assertRaisesRegex(ValueError, r"GRU: mask has shape \(3, 2, 5"):
+    with self.assertRaisesRegex(ValueError, r"GRU: mask has shape \(3, 2, 5\)"):
       layer(self.x.reshape(2, 3, 5, -1), mask=np.ones((3, 2, 5), bool))
     with self.assertRaisesRegex(ValueError, r"lengths\[0\]=6 is outside"):
       layer(self.x[0], lengths=6)
