@@ -202,7 +202,9 @@ class ReportTest(util.ScanTestCase):
       with contextlib.redirect_stderr(printed):
         jax.jit(lambda *a: _smooth(*a)).lower(self.normal(3), self.normal(5, 3))
     passes = re.findall("^=== After (.*)", printed.getvalue(), re.MULTILINE)
-    if jax.__version_info__ < (0, 11):  # There, the first passes run twice.
+    # JAX 0.10 traces with no mesh and lowers with an empty one. Its caches tell
+    # the two apart, so the first passes run twice.
+    if jax.__version_info__ < (0, 11):
       passes = list(dict.fromkeys(passes))
     self.assertEqual(
       passes,
