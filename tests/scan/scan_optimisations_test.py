@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
+from jax_ext._src.codegen import options
 from jax_ext._src.codegen.cpu import host
+from jax_ext._src.codegen.loops import chunk
 from jax_ext._src.scan import blocking
 from jax_ext._src.scan import primitive
 from tests.helpers import test_util
@@ -106,12 +108,47 @@ def _product_loop(seed):
   return function, [rng.standard_normal(shape) / 2 for shape in shapes]
 
 
+def _row_loop(seed):
+  """Returns a loop whose step passes several times over a product's rows.
+
+  Each pass waits for a reduction of the last, so its rows go through memory.
+  """
+  rng = np.random.default_rng(seed)
+  batch, width = rng.choice([2, 5, 24]), rng.choice([70, 128, 300])
+  shapes = [(_SIDE, width), (batch, width), (5, batch, _SIDE)]
+
+  def function(scan, weights, start, xs):
+    def step(h, x):
+      pick, rows = random.Random(seed), [x @ weights, h]
+      for _ in range(pick.randint(3, 6)):
+        mixed = pick.choice(rows) + pick.choice(rows)[:, ::-1] * rows[-1]
+        reduce = pick.choice([jnp.mean, jnp.max])
+        total = reduce(mixed, pick.choice([0, 1, None]), keepdims=True)
+        rows.append(jnp.sin(mixed - total))
+      return rows[-1], pick.choice(rows[2:]) @ weights.T
+
+    return scan(step, start, xs, reverse=seed % 3 == 0)
+
+  return function, [rng.standard_normal(shape) / 4 for shape in shapes]
+
+
 class OptimisationsTest(util.RandomTestCase):
   @parameterized.parameters(test_util.seeds(6, quick=3))
   def test_products(self, seed):
     function, args = _product_loop(seed)
     self.vary_the_plan(seed)
     with jax.enable_x64():
+      self.check_with_gradients(function, *args, tolerance=1e-11)
+
+  @parameterized.parameters(test_util.seeds(6, quick=2))
+  def test_storage_that_is_reused_in_chunks_of_one_step(self, seed):
+    function, args = _row_loop(seed)
+    self.vary_the_plan(seed)
+    with (
+      jax.enable_x64(),
+      options.overridden(max_chunk=1),
+      mock.patch.object(chunk, "_MATMUL_ROWS", (1, 1)),
+    ):
       self.check_with_gradients(function, *args, tolerance=1e-11)
 
   @parameterized.parameters(np.int8, np.int32)

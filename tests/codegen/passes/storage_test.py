@@ -1,5 +1,6 @@
 """The last passes on a nest: its functions, and its arrays' storage."""
 
+from absl.testing import parameterized
 from jax import lax
 
 from jax_ext._src.codegen import target
@@ -129,6 +130,22 @@ class AllocateTest(programs.PassTestCase):
       v2: 4096 bytes of scratch at 0
       """,
     )
+
+  @parameterized.parameters((128, 1, True), (64, 2, False))
+  def test_a_chunks_array_is_dead_early_only_if_no_step_follows(
+    self, rows, steps, is_reused
+  ):
+    def step(h, x, w):
+      first = lax.rev(lax.exp(lax.add(lax.dot(x, w), h)), [0])
+      return lax.rev(lax.sin(first), [0]), None
+
+    types = f32(rows, 512), f32(8, rows, 64), f32(64, 512)
+    nest = programs.nest(programs.loop(step, *types))
+    self.assertIn(f"for t<8 in chunks of {steps}\n  v3[", str(nest))
+    placements = allocate(nest, target.AVX2).placements
+    offsets = {str(array): x.offset for array, x in placements.items()}
+    # The product is v3, and the sine is v6.
+    self.assertEqual(offsets["v3"] == offsets["v6"], is_reused)
 
 
 if __name__ == "__main__":

@@ -183,6 +183,29 @@ def _placement(
   )
 
 
+def _runs_once(scope: ir.Scope, around: ir.Path) -> bool:
+  """Whether a scope is the loop over the steps of a chunk that has only one."""
+  if not isinstance(scope, ir.For) or scope.kind is not ir.LoopKind.SERIAL:
+    return False
+  return any(
+    isinstance(x, ir.For)
+    and (x.axis, x.kind, x.width) == (scope.axis, ir.LoopKind.CHUNKS, 1)
+    for x in around
+  )
+
+
+def _held_during(use: _Use, depth: int) -> ir.Op | ir.Scope:
+  """Returns the operation or scope for all of which a use needs its array.
+
+  A loop needs it for the next trip too. The largest arrays make chunks of one
+  step, where there is no next trip, so their storage is free sooner.
+  """
+  for n in range(depth, len(use.path)):
+    if not _runs_once(use.path[n], use.path[:n]):
+      return use.path[n]
+  return use.user
+
+
 def _pack(
   lifetimes: Sequence[tuple[int, int, Placement]], target: Processor
 ) -> int:
@@ -222,6 +245,6 @@ def allocate(nest: ir.Program, target: Processor) -> Allocation:
       # Threads are at different places in a loop that they share.
       shared = (n for n, x in enumerate(uses[0].path[:depth]) if _is_shared(x))
       depth = next(shared, depth)
-      first, last = ((*x.path, x.user)[depth] for x in (uses[0], uses[-1]))
+      first, last = (_held_during(x, depth) for x in (uses[0], uses[-1]))
       lifetimes.append((spans[first][0], spans[last][1], placement))
   return Allocation(nest, placements, _pack(lifetimes, target))
