@@ -123,6 +123,23 @@ class WindowsTest(backend.TestCase):
     for a, e in zip(jax.jit(region)(x), chain(x), strict=True):
       np.testing.assert_allclose(a, e, 0, 1e-5 * np.abs(e).max())
 
+  @parameterized.parameters(3, 17)
+  def test_a_window_that_waits_for_all_rows_is_refused(self, size):
+    """The larger second window has the first one stored."""
+
+    def chain(x, w):
+      y = lax.conv_general_dilated(
+        x, w.sum(0), [1], "SAME", feature_group_count=3
+      )
+      return lax.reduce_window(y, 0.0, lax.add, (1, 1, size), (1,) * 3, "SAME")
+
+    rng = np.random.default_rng(size)
+    x, w = (rng.random(s, np.float32) for s in [(4, 3, 400), (5, 3, 1, 17)])
+    with self.assertRaisesRegex(jax_ext.FusionError, "sums over leading axes"):
+      jax_ext.fused(chain)(x, w)
+    region = jax_ext.fused(chain, strict=False, implementation=backend.NAME)
+    np.testing.assert_allclose(region(x, w), chain(x, w), 1e-5)
+
   def test_a_pool_of_too_many_positions_is_refused(self):
     region = jax_ext.fused(lambda x: nn.max_pool(x, (5, 13)))
     with self.assertRaisesRegex(jax_ext.FusionError, "65 positions.*is 64"):

@@ -92,8 +92,9 @@ class _Planner:
           self._free.add(n)
     # How many kernels must end before each equation's results can be used.
     self._waits: list[int] = []
-    # What ends a kernel: reductions that all rows need, and some windows.
-    self._late = obstacles.windows_to_store(self._eqns, self._for_xla | seeds)
+    self._stored = obstacles.windows_to_store(self._eqns, self._for_xla | seeds)
+    # What ends a kernel: stored windows, and reductions that all rows need.
+    self._late = set(self._stored)
     self._find_waits()
 
   def _makers_of(self, atoms: Iterable[Any]) -> list[int]:
@@ -118,11 +119,11 @@ class _Planner:
           for w, m in zip(waits, makers)
         ]
       wait = max(waits, default=0)
-      inside = [
-        m
-        for m in makers
-        if self._waits[m] == wait and not {m, n} & (self._for_xla | self._late)
-      ]
+      apart = self._for_xla | self._late
+      inside = [m for m in makers if self._waits[m] == wait and m not in apart]
+      # A stored window ends its kernel, but can itself wait for all rows.
+      if n in apart and n not in self._stored:
+        inside = []
       across = {k: why for m in inside for k, why in pending[m].items()}
       size = obstacles.largest([eqn])
       if across and size >= full:
