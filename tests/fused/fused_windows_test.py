@@ -123,6 +123,27 @@ class WindowsTest(backend.TestCase):
     for a, e in zip(jax.jit(region)(x), chain(x), strict=True):
       np.testing.assert_allclose(a, e, 0, 1e-5 * np.abs(e).max())
 
+  @parameterized.parameters(3, 100)
+  def test_complex_windows(self, size):
+    rng = np.random.default_rng(size)
+    x, w = (
+      rng.standard_normal(shape, np.float32).view(np.complex64)
+      for shape in [(2, 3, 260), (3, 1, 10)]
+    )
+
+    def filters(x, w):
+      sums = lax.reduce_window(x, 0j, lax.add, (1, 1, size), (1, 1, 2), "SAME")
+      taps = lax.conv_general_dilated(x, w, [1], "SAME", feature_group_count=3)
+      return sums, taps
+
+    def with_gradients(function):
+      results, pull = jax.vjp(function, x, w)
+      return *results, *pull(results)
+
+    region = jax_ext.fused(filters, implementation=backend.NAME)
+    for a, e in zip(*map(with_gradients, (region, filters)), strict=True):
+      np.testing.assert_allclose(a, e, 0, 1e-5 * np.abs(e).max())
+
   @parameterized.parameters(3, 17)
   def test_a_window_that_waits_for_all_rows_is_refused(self, size):
     """The larger second window has the first one stored."""

@@ -152,7 +152,9 @@ def windows_to_store(
 
 def _try_rule(eqn: core.JaxprEqn) -> None:
   """Translates one equation on trial, which may raise `Unsupported`."""
-  if not isinstance(eqn.params.get("phase"), phases.Phase):
+  # Ops and windows have no rules to try: their decompositions are tried instead.
+  is_op = isinstance(eqn.params.get("phase"), phases.Phase)
+  if not is_op and eqn.primitive.name not in _WINDOWS:
     builder = ProgramBuilder()
     args = [elementwise.full(builder, 0, aval) for aval in types(eqn.invars)]
     evaluate.Evaluator(builder, "", 0, has_scopes=False).equation(eqn, args)
