@@ -57,6 +57,7 @@ class _Private:
 
 
 if TYPE_CHECKING:
+  from jax._src import ad_util
   from jax._src import callback
   from jax._src import checkify
   from jax._src import compilation_cache
@@ -77,6 +78,7 @@ if TYPE_CHECKING:
   from jax._src.interpreters import partial_eval
   from jax._src.lib import xla_client
 else:
+  ad_util = _Private("ad_util")
   callback = _Private("callback")
   checkify = _Private("checkify")
   compilation_cache = _Private("compilation_cache")
@@ -492,7 +494,7 @@ def batched_results(closed: Any, axis: Any, operands: Sequence[bool]) -> Any:
 
 
 @functools.cache
-def vmap_maps_empty() -> bool:
+def _vmap_maps_empty() -> bool:
   """Whether `vmap` maps `lax.empty`, and so all that is written into one."""
   make = lambda: jax.lax.empty((1,), bool)
   try:
@@ -500,6 +502,16 @@ def vmap_maps_empty() -> bool:
   except ValueError:  # As in JAX 0.10.
     return True
   return False
+
+
+def empty(aval: Any) -> Any:
+  """Returns an array with no contents, which `vmap` leaves unmapped.
+
+  `jax.hessian` needs that of the arrays in which a gradient saves its values.
+  """
+  if _vmap_maps_empty():
+    return ad_util.empty_like_aval(aval)
+  return jax.lax.empty(aval.shape, aval.dtype)
 
 
 def enclosing_traces() -> Iterator[str]:

@@ -15,9 +15,8 @@ def undefined(aval: Any) -> Any:
   if dtypes.is_key(aval.dtype):
     keys = lax.full(aval.shape, 0, aval.dtype)
     return lax.pcast(keys, tuple(aval.mat.varying), to="varying")
-  # `jax.hessian` needs the gradient's own values to stay unmapped.
-  if aval.sharding.mesh.empty and not compat.vmap_maps_empty():
-    return lax.empty(aval.shape, aval.dtype)
+  if aval.sharding.mesh.empty:
+    return compat.empty(aval)
   return ad.zeros_like_aval(aval)
 
 
