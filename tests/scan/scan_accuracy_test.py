@@ -3,6 +3,7 @@
 import functools
 import math
 from unittest import mock
+import warnings
 
 from absl.testing import parameterized
 import jax
@@ -132,7 +133,9 @@ class WithinAStepTest(util.ScanTestCase):
     if np.iscomplexobj(a):
       a, b = a * 1j, b * -1j
     dot = lambda x: lax.dot(x, b, preferred_element_type=result)
-    with jax.enable_x64():
+    with jax.enable_x64(), warnings.catch_warnings():
+      # JAX 0.12.2 deprecates a result of a lower kind, but still computes it.
+      warnings.filterwarnings("ignore", "Input type is incompatible with")
       ours = _each(dot, np.stack([a, a]))
     self.assertEqual(ours.dtype, result)
     self.assert_close(ours.real, np.ones(2))
