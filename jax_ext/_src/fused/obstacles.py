@@ -152,7 +152,7 @@ def windows_to_store(
 
 def _try_rule(eqn: core.JaxprEqn) -> None:
   """Translates one equation on trial, which may raise `Unsupported`."""
-  # Ops and windows have no rules to try: their decompositions are tried instead.
+  # Ops and windows have no rules. `refusal` tries their decompositions.
   is_op = isinstance(eqn.params.get("phase"), phases.Phase)
   if not is_op and eqn.primitive.name not in _WINDOWS:
     builder = ProgramBuilder()
