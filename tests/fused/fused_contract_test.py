@@ -120,13 +120,19 @@ class RandomRegionTest(backend.TestCase):
 
     region = fused(plain, implementation=backend.NAME)
 
-    @jax.jit
-    def run(args):
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(region, args):
       values, pullback = jax.vjp(region, *args)
       return values, pullback(weights)
 
     with jax.enable_x64():
-      values, gradients = run(args)
+      try:
+        values, gradients = run(region, args)
+      except ValueError as error:
+        # A gradient that is compiled as a loop's step can be too large for a
+        # GPU's thread. By default, XLA then runs that part.
+        self.assertRegex(str(error), "'gpu' cannot run .*a thread needs")
+        values, gradients = run(fused(plain), args)
     self.assert_close(values, expected, rtol=1e-11, atol=1e-11)
     # A tiny imaginary step gives NumPy's derivative, with no cancellation.
     for n, gradient in enumerate(map(np.asarray, gradients)):
