@@ -149,7 +149,8 @@ class RandomSumsTest(util.RandomTestCase):
     gradient = lambda scan: jax.grad(functools.partial(function, scan))
     return gradient, args, description
 
-  @parameterized.parameters(test_util.seeds(24, quick=12))
+  # With seed 349 and AVX-512, LLVM 22's optimiser makes invalid code.
+  @parameterized.parameters(*test_util.seeds(24, quick=12), 349)
   def test_gradients_are_exact(self, seed):
     gradient, args, description = self.problem(seed)
     expected = test_util.jit_oracle(gradient(lax.scan))(*args)

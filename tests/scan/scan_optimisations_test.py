@@ -13,6 +13,7 @@ import numpy as np
 import jax_ext
 from jax_ext._src.codegen import options
 from jax_ext._src.codegen.cpu import host
+from jax_ext._src.codegen.llvm import machine
 from jax_ext._src.codegen.loops import chunk
 from jax_ext._src.scan import blocking
 from jax_ext._src.scan import primitive
@@ -150,6 +151,14 @@ class OptimisationsTest(util.RandomTestCase):
       mock.patch.object(chunk, "_MATMUL_ROWS", (1, 1)),
     ):
       self.check_with_gradients(function, *args, tolerance=1e-11)
+
+  @parameterized.parameters(test_util.seeds(4, quick=1))
+  def test_code_that_llvm_fails_to_optimise(self, seed):
+    function, args = random_steps.make(seed, np.float32)
+    self.vary_the_plan(seed)
+    with mock.patch.object(machine, "_is_valid", return_value=False) as spy:
+      self.check_with_gradients(function, *args, tolerance=2e-5)
+    spy.assert_called()
 
   @parameterized.parameters(np.int8, np.int32)
   def test_division_by_constants(self, dtype):

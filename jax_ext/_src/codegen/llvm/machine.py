@@ -107,9 +107,9 @@ def host_targets() -> list[Processor]:
   return found
 
 
-def _run_passes(llvm: Any, module: Any, machine: Any) -> None:
-  """Runs -O2, leaving vectors and unrolling as the IR has them."""
-  with llvm.create_pipeline_tuning_options(speed_level=2) as options:
+def _run_passes(llvm: Any, module: Any, machine: Any, level: int) -> None:
+  """Runs -O2 or -O0, leaving vectors and unrolling as the IR has them."""
+  with llvm.create_pipeline_tuning_options(speed_level=level) as options:
     options.loop_vectorization = False
     options.slp_vectorization = False
     options.loop_interleaving = False
@@ -125,6 +125,14 @@ def _run_passes(llvm: Any, module: Any, machine: Any) -> None:
           base._dispose(passes)
           passes.detach()
         passes.close()
+
+
+def _is_valid(module: Any) -> bool:
+  try:
+    module.verify()
+  except RuntimeError:
+    return False
+  return True
 
 
 @contextlib.contextmanager
@@ -147,12 +155,17 @@ def _optimise(text: str, target: Processor) -> Iterator[tuple[Any, Any]]:
       target.llvm_cpu, features, opt=2, **model
     ) as machine,
     machine.target_data as layout,
-    llvm.parse_assembly(text, context) as module,
   ):
-    module.triple, module.data_layout = triple, str(layout)
-    module.verify()
-    _run_passes(llvm, module, machine)
-    yield module, machine
+    # LLVM 22's SROA pass can put a shuffle before its operands, and the code
+    # generator then aborts the process. Such a module is left unoptimised.
+    for level in 2, 0:
+      with llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = triple, str(layout)
+        module.verify()
+        _run_passes(llvm, module, machine, level)
+        if not level or _is_valid(module):
+          yield module, machine
+          return
 
 
 def _emitted(
