@@ -44,7 +44,9 @@ def _likelihood(scan, c, xs, **options):
 
 
 def _rotation(scan, c, xs, **options):
-  turn = 0.99 * jnp.exp(1j * c[0])
+  # The factor is exact in float32, and its magnitude is 0.988. The loop would
+  # multiply any rounding of it a hundredfold, under `lax.scan` too.
+  turn = c[4] * (1.875 + 0.625j)
   return scan(lambda z, x: (turn * z + x, z.imag), turn, xs, **options)
 
 
