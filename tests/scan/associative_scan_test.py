@@ -32,13 +32,14 @@ class AssociativeScanTest(util.ScanTestCase):
     axis = int(rng.integers(len(shape) + 1))
     shape.insert(axis, [1, 2, 9, 36, 37, 47, 64, 101][seed % 8])
     elems = tuple(2 * rng.integers(-9, 9, (2, *shape), np.int32) + 1)
-    options = dict(
-      reverse=rng.random() < 0.5, axis=axis - seed % 2 * len(shape)
-    )
-    run = lambda scan: jax.jit(functools.partial(scan, _linear, **options))(
-      elems
-    )
-    self.assert_near(run(_scan), run(lax.associative_scan), 0)
+    reverse = rng.random() < 0.5
+
+    def run(scan, axis):
+      return jax.jit(lambda x: scan(_linear, x, reverse, axis))(elems)
+
+    # JAX's own cannot reverse along a negative axis.
+    expected = run(lax.associative_scan, axis)
+    self.assert_near(run(_scan, axis - seed % 2 * len(shape)), expected, 0)
 
   @parameterized.parameters(((30, 16), False), ((600,), True))
   def test_gradients_under_vmap(self, shape, reverse):
