@@ -22,7 +22,7 @@ from . import elf
 
 _OLDEST_LLVMLITE = (0, 45)
 # Raise this with any change of LLVM's options, which the cache cannot see.
-_OPTIONS_VERSION = 1
+_OPTIONS_VERSION = 2
 _TRIPLE = "x86_64-unknown-linux-gnu"
 _GPU_TRIPLE = "nvptx64-nvidia-cuda"
 
