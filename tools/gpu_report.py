@@ -30,7 +30,7 @@ from tools.report import runner  # noqa: E402
 
 _UNFINISHED = 3
 # Each process holds a GPU context and its libraries' memory.
-_MAX_PROCESSES = 12
+_MAX_PROCESSES = 16
 
 
 def _unpack(wheels: Sequence[pathlib.Path], folder: pathlib.Path) -> str:

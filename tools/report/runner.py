@@ -101,15 +101,15 @@ class Runner:
     self._running.append(_Process(job, popen, log))
 
   def _fill(self, jobs: Sequence[Job]) -> None:
-    for job in jobs:
+    left = [job for job in jobs if job.name not in self._closed]
+    if left and left[0].module and not self._running:
+      self._start(left[0])
+    files = list(itertools.takewhile(lambda job: not job.module, left))
+    # A second process for a file repeats its imports and its compilations, so
+    # every file gets a first one before that.
+    for may_share, job in itertools.product((False, True), files):
       own = [x for x in self._running if x.job is job]
-      if job.name in self._closed:
-        continue
-      if job.module:
-        if not self._running:
-          self._start(job)
-        return
-      counts = [x.left for x in own if x.left is not None]
+      counts = [x.left for x in own if x.left is not None and may_share]
       wanted = min(counts, default=0) // _TESTS_PER_PROCESS
       room = self.workers - len(self._running)
       for _ in range(min(max(wanted, 1) - len(own), room)):
