@@ -102,6 +102,7 @@ cudnnMathType_t MathType(const RnnProblem& p) {
 
 // The persistent kernels for small states run a whole sequence in one launch.
 // They take no lengths or projection, and a larger state only in inference.
+// Their tanh is off by 1e-5, so they serve only calls that accept TF32's error.
 cudnnRNNAlgo_t PreferredAlgorithm(const RnnProblem& p) {
   // The benchmark times each.
   if (const char* setting = std::getenv("JAX_EXT_CUDNN_ALGORITHM")) {
@@ -113,7 +114,8 @@ cudnnRNNAlgo_t PreferredAlgorithm(const RnnProblem& p) {
   }
   const int64_t limit = (p.training ? 128 : 192) * (p.gates() == 1 ? 2 : 1);
   const bool fits = p.hidden_size <= limit && !p.has_lengths && !p.proj_size &&
-                    p.dtype != DType::kF64;
+                    p.dtype != DType::kF64 &&
+                    (p.allow_tf32 || SizeOf(p.dtype) == 2);
   return fits ? CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H : CUDNN_RNN_ALGO_STANDARD;
 }
 

@@ -63,15 +63,17 @@ class CheckTest(test_util.TestCase):
     self.assertIn(f"FAILED: {detail}", output.getvalue())
     self.assertIn("0 ok, 0 declined, 1 failed", output.getvalue())
 
-  @parameterized.parameters((1, True), (2, False))
-  def test_it_names_the_switch_once_a_back_end_passes(self, factor, passes):
-    case = _planted(lambda y: y * factor, "cudnn")
+  @parameterized.parameters(
+    ("miopen", 1, True), ("miopen", 2, False), ("cudnn", 1, False)
+  )
+  def test_it_names_the_switch_once_an_opt_in_passes(self, name, factor, says):
+    case = _planted(lambda y: y * factor, name)
     with (
       contextlib.redirect_stdout(io.StringIO()) as output,
       mock.patch.object(cases, "CASES", [case]),
     ):
       command.check()
-    self.assertEqual("set JAX_EXT_ALLOW=cudnn" in output.getvalue(), passes)
+    self.assertEqual(f"set JAX_EXT_ALLOW={name}" in output.getvalue(), says)
 
   def test_a_back_end_that_declines_gives_its_reason(self):
     outcome = compare.compare(cases.CASES[0], "cudnn", jax.devices("cpu")[0])

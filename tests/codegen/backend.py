@@ -4,15 +4,12 @@ On a CUDA target it is "gpu". So it is on a `_gpu_on_host` target, where the
 GPU's kernels run on the CPU.
 """
 
-import dataclasses
 import os
 import unittest
-from unittest import mock
 import zlib
 
 import jax
 
-from jax_ext._src.codegen.primitives import back_ends
 from tests.codegen import gpu_on_host
 from tests.codegen import guard_pages
 from tests.helpers import test_util
@@ -44,8 +41,4 @@ class TestCase(test_util.TestCase):
       guard = guard_pages.MODES[number // 3 % 2]
       self.enter_context(gpu_on_host.gpu_on_host(order, guard))
     elif NAME == "gpu":
-      allowed = [
-        dataclasses.replace(x, automatic=True) for x in back_ends.KERNELS
-      ]
-      self.enter_context(mock.patch.object(back_ends, "KERNELS", allowed))
       self.enter_context(jax.default_matmul_precision("highest"))

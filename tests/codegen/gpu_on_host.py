@@ -309,7 +309,7 @@ def run_last_blocks(launch, count, arrays):
 
 def _on_cpu(kernels):
   (gpu,) = (kernel for kernel in kernels if kernel.name == "gpu")
-  changes = dict(platform="cpu", declines_device=None, automatic=True)
+  changes = dict(platform="cpu", declines_device=None)
   return (dataclasses.replace(gpu, **changes),)
 
 

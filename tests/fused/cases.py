@@ -15,6 +15,7 @@ import numpy as np
 import scipy.special
 
 from jax_ext import prims
+from tests.helpers import test_util
 
 INF, NAN = np.inf, np.nan
 SEED = np.array([12345, 678], np.uint32)
@@ -171,7 +172,7 @@ class Cases(metaclass=parameterized.TestGeneratorMetaclass):
       values = [v for v in EDGES if v != 1e-20] + [65504, 3e9, 1 + 2**-8]
     with jax.enable_x64(), np.errstate(over="ignore"):
       a, b = np.meshgrid(*[np.array(values, jnp.dtype(dtype))] * 2)
-      expected = jax.jit(exact_operations)(a, b)
+      expected = test_util.on_cpu(jax.jit(exact_operations))(a, b)
       self.assert_same(self.evaluate(exact_operations, a, b), expected)
 
   @parameterized.parameters("float32", "float64", "int32", "uint32", "int64")

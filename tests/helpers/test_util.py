@@ -65,9 +65,17 @@ def seeds(count, quick=None):
 def jit_oracle(fn):
   """`jax.jit` without LLVM's passes, which take longer than an oracle runs.
 
-  Code under test goes through `jax.jit`, to be compiled as it is for users.
+  Code under test goes through `jax.jit`, to be compiled as it is for users. The
+  oracle runs on the CPU, since a GPU's XLA approximates quotients, lacks some
+  types, and has other signs and pivots than LAPACK.
   """
-  return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
+  jitted = jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
+  return jitted if platform() == "cpu" else on_cpu(jitted)
+
+
+def on_cpu(fn):
+  """Returns `fn`, with the CPU as its default device."""
+  return jax.default_device(jax.devices("cpu")[0])(fn)
 
 
 def compiled_text(fn, *args):

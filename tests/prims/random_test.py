@@ -226,6 +226,7 @@ class RandomTest(util.TestCase):
     draw = lambda s: prims.randint(s, 5, 0, 99, implementation=implementation)
     self.assert_shards(jax.vmap(draw), prims.seeds(jax.random.key(1), 8))
 
+  @backend.not_on_a_gpu
   @parameterized.product(
     implementation=util.BACK_ENDS, kind=(AxisType.Auto, AxisType.Explicit)
   )

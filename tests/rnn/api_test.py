@@ -20,7 +20,7 @@ def _init(*args, **options):
 
 
 def _apply(*args, **options):
-  """On a GPU, the defaults would warn of cuDNN and round to TF32."""
+  """On a GPU, the defaults would round to TF32."""
   name = "cpu" if test_util.platform() == "cpu" else "xla"
   return rnn.apply(*args, **options, precision="highest", implementation=name)
 

@@ -22,7 +22,7 @@ class FactorisationsTest(util.RandomTestCase):
 
   def assert_as_xla(self, function, *xs, tolerance):
     with jax.enable_x64(xs[0].real.dtype == np.float64):
-      expected = jax.jit(jax.vmap(function))(*xs)
+      expected = test_util.on_cpu(jax.jit(jax.vmap(function)))(*xs)
       self.assert_near(util.in_a_step(self, function, *xs), expected, tolerance)
 
   @parameterized.parameters((17, "f4", (3,)), (64, "f8", ()), (20, "c8", ()))

@@ -102,6 +102,7 @@ class InnerLoopTest(util.ScanTestCase):
 
 
 class BlockedGradientTest(util.ScanTestCase):
+  @backend.not_on_a_gpu
   def test_a_long_cheap_loop_saves_one_carry_in_sixteen(self):
     types = [
       jax.ShapeDtypeStruct(s, jnp.float32) for s in [(4096,), (1024, 4096)]

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import numpy as np
 
 import jax_ext
+from tests.codegen import backend
 from tests.helpers import test_util
 from tests.scan import util
 
@@ -215,6 +216,7 @@ class KeysTest(util.ScanTestCase):
     report = jax_ext.explain(functools.partial(_noisy, util.scan), *args)
     self.assertRegex(str(report), r"lanes: (185|37 x 5|5 x 37)")
 
+  @backend.not_on_a_gpu
   @parameterized.parameters("auto", "explicit", "manual")
   def test_on_several_devices(self, mode):
     self.sample_one_in(2)

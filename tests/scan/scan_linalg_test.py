@@ -16,6 +16,7 @@ import numpy as np
 import scipy.linalg
 
 import jax_ext
+from tests.codegen import backend
 from tests.helpers import test_util
 from tests.scan import util
 
@@ -92,7 +93,7 @@ class LinalgTest(util.ScanTestCase):
     factors, pivots, order = _run(lax.linalg.lu, a)
     expected = zip(*map(scipy.linalg.lu_factor, util.widened(a)))
     self.assert_near((factors, pivots), tuple(map(np.stack, expected)), 1e-5)
-    self.assert_close(order, lax.linalg.lu(a)[2])
+    self.assert_close(order, test_util.on_cpu(lax.linalg.lu)(a)[2])
 
   def test_lu_with_ties_and_zero_pivots(self):
     a = self.rng.integers(-1, 2, (60, 3, 3)).astype("f4")
@@ -146,6 +147,7 @@ class LinalgTest(util.ScanTestCase):
       actual = _run(jnp.linalg.solve, *args)
     self.assert_near(actual, np.linalg.solve(*args), 1e-14)
 
+  @backend.not_on_a_gpu
   @parameterized.parameters("auto", "explicit", "manual")
   def test_on_several_devices(self, mode):
     kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto

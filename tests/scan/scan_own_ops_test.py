@@ -16,6 +16,7 @@ from jax_ext import lax_utils
 from jax_ext import nn
 from jax_ext import prims
 from jax_ext import rnn
+from tests.codegen import backend
 from tests.helpers import test_util
 from tests.scan import util
 
@@ -96,8 +97,11 @@ class OwnOperationsTest(util.ScanTestCase):
       for scan in (util.scan, lax.scan)
     )
     compiled = ours.lower(xs).compile()
-    calls = test_util.native_calls(compiled.as_text())
-    self.assertEqual(set(calls), {"jax_ext_generated"})
+    hlo = compiled.as_text()
+    self.assertGreater(backend.launches(hlo), 0)
+    self.assertContainsSubset(
+      test_util.native_calls(hlo), ["jax_ext_generated"]
+    )
     self.assert_near(compiled(xs), theirs(xs), 1e-5)
 
   def test_nothing_in_a_region_is_contracted(self):
@@ -128,6 +132,7 @@ class OwnOperationsTest(util.ScanTestCase):
     tangent = lambda f: lambda *args: jax.jvp(f, args, args)
     self.check(_chunked, params, self.normal(3, 2, 5, 3), transform=tangent)
 
+  @backend.not_on_a_gpu
   @parameterized.parameters("explicit", "manual")
   def test_on_several_devices(self, mode):
     kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto

@@ -13,6 +13,7 @@ from ... import __version__
 from .. import native
 from ..codegen.cpu import host as generated
 from ..lax_utils import kernels
+from ..rnn import backends as rnn_backends
 from ..rnn.backends import vendor
 from . import cases
 from . import compare
@@ -75,10 +76,11 @@ def check() -> int:
     f"\n{counts['ok']} ok, {counts['declined']} declined, "
     f"{counts[compare.FAILED]} failed, in {time.monotonic() - start:.0f} s"
   )
+  opt_in = {x.name for x in rnn_backends.KERNELS if not x.automatic}
   if passed := [
     name
     for name, statuses in by_backend.items()
-    if name != "cpu" and "ok" in statuses and compare.FAILED not in statuses
+    if name in opt_in and "ok" in statuses and compare.FAILED not in statuses
   ]:
     print(
       f"{passed} passed. To make them the default for the calls that they "

@@ -182,7 +182,7 @@ def _replacement(
   ):
     return [eqn]
   if where.request.op == "rnn":
-    # Unlike a user's loop, one of `rnn` is no opt-in to the GPU back end.
+    # Kernels and messages name the op that the user called.
     options = dataclasses.replace(options, op="rnn")
   where = where._replace(request=earlier or where.request)
   request = where.request

@@ -272,6 +272,13 @@ class FusedTest(Base):
       set(found), ["mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"]
     )
 
+  @parameterized.parameters(lax.shift_left, lax.shift_right_logical)
+  def test_a_shift_reads_all_of_a_wide_count(self, shift):
+    with jax.enable_x64():
+      x = _type(1, dtype=np.int64)
+      _, ((ptx, *_),) = self.lower(fused(shift), x, x)
+    self.assertRegex(ptx, r"setp\.\w+\.u64\s+%p\d+, %rd\d+, 6[34];")
+
   def test_every_operation_and_dtype(self):
     def function(arrays, seed):
       results = [cases.exact_operations(x, x + 1) for x in arrays]
@@ -299,23 +306,18 @@ class ChoiceTest(Base):
     diagnostics.warn_once.cache_clear()
     (self.x,) = h100.place([_type(8, 100)])
 
-  def test_prims_wait_to_be_asked(self):
-    statistics = lambda x: prims.prepare_softmax_online(x, 1)
-    with self.assertWarnsRegex(UserWarning, "pass implementation='gpu'"):
-      self.assert_runs_on("xla", statistics, self.x)
+  @parameterized.parameters(
+    (fused(jax.nn.softmax),),
+    (nn.softmax,),
+    (lambda x: prims.prepare_softmax_online(x, 1),),
+  )
+  def test_it_is_the_default(self, function):
+    self.assert_runs_on("gpu", function, self.x)
 
   def test_a_large_window_is_declined(self):
     pool = lambda x: nn.max_pool(x.T, (65,), implementation="gpu")
     with self.assertRaisesRegex(ValueError, "65 positions.*limit is 64"):
       jax.jit(pool).lower(self.x)
-
-  def test_a_region_opts_in_but_nn_waits_to_be_asked(self):
-    self.assert_runs_on("gpu", fused(jax.nn.softmax), self.x)
-    self.assert_runs_on(
-      "gpu", lambda x: nn.softmax(x, implementation="gpu"), self.x
-    )
-    with self.assertWarnsRegex(UserWarning, "pass implementation='gpu'"):
-      self.assert_runs_on("xla", nn.softmax, self.x)
 
   def test_older_gpus_warn_and_use_xla(self):
     (x,) = h100.place([_type(8, 100)], model="V100")

@@ -69,6 +69,10 @@ class CudnnTest(double_suite.DoubleSuite):
     notes = self.descriptor(jax.grad(loss) if train else loss, *args)
     self.assertIn(expected, notes)
 
+  def test_full_precision_avoids_the_approximate_tanh(self):
+    run = functools.partial(self.apply, precision="highest")
+    self.assertIn("standard", self.descriptor(run, *self.network()))
+
   @parameterized.parameters("standard", "static")
   def test_the_benchmark_can_pick_the_algorithm(self, name):
     with mock.patch.dict(os.environ, JAX_EXT_CUDNN_ALGORITHM=name):

@@ -231,9 +231,12 @@ class DoubleSuite(OnDouble, test_util.TestCase):
     with self.assertRaisesRegex(ValueError, r"2\^31 elements"):
       jax_ext.explain(self.apply, params, x)
 
-  def test_none_warns_and_says_how_to_opt_in(self):
+  def test_none_takes_it_or_says_how_to_opt_in(self):
     diagnostics.warn_once.cache_clear()
     name, args = self.vendor.name, self.network(steps=13)
+    if self.vendor.automatic:
+      self.assert_runs_on(name, rnn.apply, *args)
+      return
     ways = f"JAX_EXT_ALLOW={name} or pass implementation='{name}' to use it"
     with self.assertWarnsRegex(UserWarning, ways):
       text = self.lower(jax.grad(lambda *a: rnn.apply(*a)[0].sum()), *args)

@@ -1,7 +1,6 @@
 """The back ends that run loops and regions, and the choice among them."""
 
 from collections.abc import Callable, Sequence
-import dataclasses
 from typing import Any
 
 import jax
@@ -54,11 +53,7 @@ def gpu_declines(
 KERNELS = (
   kernels.Kernel("cpu", "cpu", _run_on_cpu),
   kernels.Kernel(
-    "gpu",
-    "cuda",
-    _run_on_gpu,
-    declines_device=gpu_call.declines_device,
-    automatic=False,
+    "gpu", "cuda", _run_on_gpu, declines_device=gpu_call.declines_device
   ),
 )
 
@@ -75,15 +70,8 @@ def choose(
   declines: Callable[[kernels.Kernel], str | None],
 ) -> kernels.Choice:
   """Picks the first back end for which `declines` gives no reason."""
-  # No hardware has tested the GPU back end. Writing a loop or a region opts in
-  # to it, but calling a function of `jax_ext.nn` does not.
-  opted_in = options.op in ("scan", "while_loop", "fused")
-  offered = [
-    dataclasses.replace(kernel, automatic=kernel.automatic or opted_in)
-    for kernel in KERNELS
-  ]
   return kernels.choose(
-    options.op, offered, options.implementation, target, declines
+    options.op, KERNELS, options.implementation, target, declines
   )
 
 

@@ -126,7 +126,9 @@ def _plan(vendor: Vendor, problem: Problem) -> MemoryPlan:
   return MemoryPlan._make([*sizes, tuple(map(Block._make, blocks))])
 
 
-CUDNN = Vendor("cudnn", "cuda", ("libcudnn.so.9",), ("libcuda.so.1",))
+CUDNN = Vendor(
+  "cudnn", "cuda", ("libcudnn.so.9",), ("libcuda.so.1",), automatic=True
+)
 MIOPEN = Vendor(
   "miopen",
   "rocm",

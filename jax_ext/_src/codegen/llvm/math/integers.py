@@ -38,13 +38,23 @@ def _in_range(count: Value) -> Value:
   return floats.unsigned(count) < 8 * count.dtype.itemsize
 
 
+def _or_zero(shifted: Value, count: Value) -> Value:
+  """Returns `shifted`, or 0 where the count is out of range."""
+  is_valid = _in_range(count)
+  if intrinsics.is_gpu(count) and count.dtype.itemsize == 8:
+    # LLVM would drop the select, since PTX's shifts clamp their counts. But
+    # they read only a count's lower half, so the test is hidden from LLVM.
+    is_valid = intrinsics.call("arithmetic.fence", is_valid.convert(F32)) > 0
+  return select(is_valid, shifted, 0)
+
+
 def shift_left(x: Value, count: Value) -> Value:
-  return select(_in_range(count), x << count, 0)
+  return _or_zero(x << count, count)
 
 
 def shift_right_logical(x: Value, count: Value) -> Value:
   shifted = floats.unsigned(x) >> floats.unsigned(count)
-  return select(_in_range(count), shifted.bitcast(x.dtype), 0)
+  return _or_zero(shifted.bitcast(x.dtype), count)
 
 
 def shift_right_arithmetic(x: Value, count: Value) -> Value:

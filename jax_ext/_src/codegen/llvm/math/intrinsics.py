@@ -8,6 +8,7 @@ import numpy as np
 from ...ir.expression import F32
 from ...ir.expression import U64
 from ...ir.expression import Value
+from ...target import GPU
 from .. import llvm_ir
 
 _U16 = np.dtype(np.uint16)
@@ -21,6 +22,10 @@ def as_vector(x: Value) -> llvm_ir.Vector:
 def has_fma(x: Value) -> bool:
   """Whether the target has FMA, and so also rounding and float16 casts."""
   return as_vector(x).builder.module.target.has_fma
+
+
+def is_gpu(x: Value) -> bool:
+  return as_vector(x).builder.module.target is GPU
 
 
 def known(x: Value) -> Any:
