@@ -19,6 +19,33 @@ def epilogue_dtype(operand_dtype: np.dtype, out_dtype: np.dtype) -> Any:
   return jnp.float64 if operand_dtype == jnp.float64 else jnp.float32
 
 
+def _by_integers(a: jax.Array, b: jax.Array) -> jax.Array:
+  if jnp.uint8 in (a.dtype, b.dtype):  # Not every platform multiplies these.
+    a, b = a.astype(jnp.int32), b.astype(jnp.int32)
+  return jnp.matmul(a, b, preferred_element_type=jnp.int32)
+
+
+def _by_floats(a: jax.Array, b: jax.Array) -> jax.Array:
+  """Multiplies bytes as floats, in blocks whose sums float32 holds exactly."""
+  size = 256 if jnp.uint8 in (a.dtype, b.dtype) else 1024
+  count = (b.shape[0] + size - 1) // size
+  rest = count * size - b.shape[0]
+  a = jnp.pad(a, ((0, 0), (0, rest))).reshape(a.shape[0], count, size)
+  b = jnp.pad(b, ((0, rest), (0, 0))).reshape(count, size, b.shape[1])
+
+  def product(*blocks: jax.Array) -> jax.Array:
+    x, y = (block.astype(jnp.bfloat16) for block in blocks)
+    sums = jnp.matmul(
+      x, y, precision="default", preferred_element_type=jnp.float32
+    )
+    return sums.astype(jnp.int32)
+
+  # An empty product gives zeros that are sharded as the others are.
+  zeros = product(a.sum(1)[:, :0], b.sum(0)[:0])
+  add = lambda total, blocks: (total + product(*blocks), None)
+  return jax.lax.scan(add, zeros, (a.swapaxes(0, 1), b))[0]
+
+
 def matmul(
   a: jax.Array,
   b: jax.Array,
@@ -29,13 +56,16 @@ def matmul(
 ) -> jax.Array:
   """Returns `activation(a @ b + bias)`, rounded once at the end."""
   dtype = epilogue_dtype(a.dtype, out_dtype)
-  sum_dtype = jnp.int32 if a.dtype in INT8 else dtype
-  # Exact conversions, to types that every platform can multiply.
-  if a.dtype in FP8:
-    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-  elif jnp.uint8 in (a.dtype, b.dtype):
-    a, b = a.astype(jnp.int32), b.astype(jnp.int32)
-  result = jnp.matmul(a, b, preferred_element_type=sum_dtype).astype(dtype)
+  if a.dtype in INT8:
+    # On an H100, some of XLA's int8 kernels return twice the right sums.
+    result = jax.lax.platform_dependent(
+      a, b, cuda=_by_floats, default=_by_integers
+    )
+  else:
+    if a.dtype in FP8:  # This is exact, and every platform can multiply it.
+      a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    result = jnp.matmul(a, b, preferred_element_type=dtype)
+  result = result.astype(dtype)
   if bias is not None:
     result += bias.astype(dtype)[None]
   if activation is not None:
