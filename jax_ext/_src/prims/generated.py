@@ -8,10 +8,11 @@ from ..codegen.primitives import back_ends
 from ..lax_utils.kernels import Kernel
 
 
-def _given_back_end(function: Callable[..., Any], platform: Any) -> Any:
+def _given_back_end(function: Callable[..., Any], kernel: Kernel) -> Any:
   def call(*args: Any, **params: Any) -> Any:
-    back_end = next(x for x in back_ends.KERNELS if x.platform == platform)
-    return function(back_end, *args, **params)
+    # Tests put the GPU's back end in the CPU's place.
+    own = (x for x in back_ends.KERNELS if x.platform == kernel.platform)
+    return function(next(own, kernel), *args, **params)
 
   return call
 
@@ -38,9 +39,9 @@ def kernels(
   return [
     dataclasses.replace(
       x,
-      declines=_given_back_end(declines, x.platform),
+      declines=_given_back_end(declines, x),
       residual_sharding=residual_sharding,
-      **{k: _given_back_end(f, x.platform) for k, f in functions.items()},
+      **{k: _given_back_end(f, x) for k, f in functions.items()},
     )
     for x in back_ends.KERNELS
   ]

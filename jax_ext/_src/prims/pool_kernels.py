@@ -48,6 +48,13 @@ def _tangent(back_end: Kernel, *operands: jax.Array, window: Window) -> Any:
   return kernel.run(back_end, "max_pool_tangent", is_region=True)
 
 
+def _backward(back_end: Kernel, *args: Any, **params: Any) -> Any:
+  on_gpu = back_end.name == "gpu"
+  in_region = pooling.backward_by_gathers if on_gpu else pooling.backward
+  name, in_loops = "max_pool_backward", pool_reference.backward
+  return _run(name, in_region, in_loops, back_end, *args, **params)
+
+
 FORWARD = generated.kernels(
   forward=functools.partial(
     _run, "max_pool", pooling.max_pool, pooling.max_pool
@@ -55,9 +62,4 @@ FORWARD = generated.kernels(
   declines_gpu=_declines_gpu,
 )
 TANGENT = generated.kernels(forward=_tangent)
-BACKWARD = generated.kernels(
-  forward=functools.partial(
-    _run, "max_pool_backward", pooling.backward, pool_reference.backward
-  ),
-  declines_gpu=_declines_gpu,
-)
+BACKWARD = generated.kernels(forward=_backward, declines_gpu=_declines_gpu)

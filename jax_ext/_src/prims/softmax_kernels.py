@@ -22,9 +22,9 @@ _SEGMENT = 1 << 16
 # Columns go in blocks of as many rows as L1 has ways, since the rows may all
 # map to one set.
 _BLOCK_ROWS = 8
-# Fewer columns than this cannot keep the threads busy. Fewer elements than this
-# are read a second time from the cache.
-_MIN_COLUMNS, _MIN_ELEMENTS = 256, 1 << 20
+# Fewer columns than the first number cannot keep the threads busy. Fewer
+# elements than the second are read a second time from the cache.
+_MIN_IN_BLOCKS = {"cpu": (256, 1 << 20), "gpu": (1 << 14, 1 << 23)}
 
 
 def axes_around(rank: int, axis: int) -> str:
@@ -86,11 +86,9 @@ def _save(back_end: Kernel, x: jax.Array, *, axis: int) -> tuple[Any, Any]:
   """Also returns the maximum and the sum before rounding to x's dtype."""
   outer, length = math.prod(x.shape[:axis]), x.shape[axis]
   columns, on_cpu = math.prod(x.shape[axis + 1 :]), back_end.name == "cpu"
+  least_columns, least_size = _MIN_IN_BLOCKS[back_end.name]
   in_blocks = (
-    on_cpu
-    and columns >= _MIN_COLUMNS
-    and length > _BLOCK_ROWS
-    and x.size >= _MIN_ELEMENTS
+    columns >= least_columns and length > _BLOCK_ROWS and x.size >= least_size
   )
 
   def function(x: jax.Array) -> list[jax.Array]:

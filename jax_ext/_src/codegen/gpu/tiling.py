@@ -18,8 +18,9 @@ from . import launch
 # One block takes a row up to this long, or up to this if rows fill the device.
 _LONG_ROW = 1 << 14, 1 << 18
 _MANY_ROWS = 128
-# A larger block leaves a thread only 64 registers.
-_LARGE_TEAM = 512
+# The largest block leaves a thread only 64 registers. It suits a row that is
+# read several times, since few such rows are then under way, and L2 holds them.
+_LARGE_TEAM, _LARGEST_TEAM = 512, 1024
 # The registers that the values of a row may take in a thread.
 _ROW_REGISTERS = 64
 # A thread's code is repeated for each of its elements, up to this size.
@@ -27,12 +28,33 @@ _MAX_INSTRUCTIONS = 4000
 # Enough threads to keep a large device's memory busy.
 _BUSY_THREADS = 1 << 17
 _MAX_PARTS = 512
+# The elements that a thread takes in one trip of a loop, and along a long row,
+# where few blocks must keep the memory busy.
+_TRIP, _ROW_TRIP = 8, 16
+# Accesses up to this stride interleave, and use each other's cache lines.
+_MAX_INTERLEAVED = 16
+_SPAN_BYTES = 16
 _MAX_FINISHED_PARTS = 8192
 _MAX_TOTALS = 512
 
 
 def is_long(rows: int, length: int) -> bool:
   return length > _LONG_ROW[rows >= _MANY_ROWS]
+
+
+def _steps(sweep: Sweep) -> list[tuple[int, int]]:
+  """Returns each access's stride along the last loop, and its item size."""
+  return [
+    (abs(x.position.factor(last.counter)), x.array.dtype.itemsize)
+    for last in sweep.ranges[-1:]
+    for x in sweep.addresses()
+  ]
+
+
+def _interleaved_bytes(sweep: Sweep) -> int:
+  """Returns the largest stride of the accesses that interleave, or 0."""
+  strides = (n * size for n, size in _steps(sweep) if 1 < n <= _MAX_INTERLEAVED)
+  return max(strides, default=0)
 
 
 def _mapping(sweep: Sweep) -> ThreadMapping:
@@ -50,14 +72,11 @@ def _mapping(sweep: Sweep) -> ThreadMapping:
   ):
     first -= 1
   last = ranges[-1]
-  steps = [
-    (abs(address.position.factor(last.counter)), address.array.dtype.itemsize)
-    for address in sweep.addresses()
-  ]
+  steps = _steps(sweep)
   smallest = min((size for step, size in steps if step), default=4)
   run = min(launch.ALIGNMENT // smallest, 8)
-  # An interleaved access takes a register for each element that it spans.
-  while run > 1 and any(1 < step <= 16 < step * run for step, _ in steps):
+  # A warp's threads should not be far apart within one instruction.
+  while run > 1 and run * _interleaved_bytes(sweep) > _SPAN_BYTES:
     run //= 2
   return ThreadMapping(
     sweep, ranges[:first], ranges[first:], math.gcd(run, last.size)
@@ -89,7 +108,9 @@ def _wanted_team(row_loop: RowLoop, mappings: Sequence[ThreadMapping]) -> int:
   team = ir.next_power_of_two(ir.ceil_div(size, max(most // 2, 1)))
   if team <= 2 * WARP:
     return min(ir.next_power_of_two(runs), max(team, 4), WARP)
-  return min(team, ir.next_power_of_two(runs), _LARGE_TEAM)
+  size = max(ir.volume(mapping.sweep.ranges) for mapping in mappings)
+  limit = _LARGE_TEAM if size <= most * _LARGE_TEAM else _LARGEST_TEAM
+  return min(team, ir.next_power_of_two(runs), limit)
 
 
 def _with_runs(
@@ -101,7 +122,26 @@ def _with_runs(
   needed = ir.ceil_div(ir.volume(mapping.inner), team * mapping.run)
   if row_loop.has_reductions and needed * mapping.run <= most:
     return mapping._replace(runs=needed)
-  return mapping._replace(runs=min(needed, max(min(most, 8) // mapping.run, 1)))
+  trip = _ROW_TRIP if row_loop.has_reductions else _TRIP
+  if row_loop.is_flat and _interleaved_bytes(mapping.sweep):
+    # With more at once, lines leave the cache before all their parts are used.
+    trip = 1
+  return mapping._replace(
+    runs=min(needed, max(min(most, trip) // mapping.run, 1))
+  )
+
+
+def _threads_along_results(mapping: ThreadMapping) -> int:
+  """Returns how many threads each of a sweep's sums has before it is split."""
+  sums = [Sum(mapping, x) for x in mapping.sweep.writes if x.is_sum]
+  keeps_vector = lambda x: mapping.inner and x.keeps(mapping.flat)
+  counts = (
+    ir.volume(filter(x.keeps, (*mapping.outer, *mapping.inner)))
+    // mapping.width
+    for x in sums
+    if keeps_vector(x)
+  )
+  return max(min(counts, default=1), 1)
 
 
 def tiler(row_loops: Sequence[RowLoop], finishing: bool) -> list[Tiling]:
@@ -116,12 +156,15 @@ def tiler(row_loops: Sequence[RowLoop], finishing: bool) -> list[Tiling]:
     parts = min(
       _BUSY_THREADS // team, _MAX_PARTS * max(launch.BLOCK_THREADS // team, 1)
     )
+    own = [_with_runs(row_loop, mapping, team) for mapping in own]
+    if row_loop.is_flat:
+      # Threads that have results of their own leave less need for parts.
+      parts = max(1, min(parts, _BUSY_THREADS // _threads_along_results(*own)))
     limits = tiling_lib.Limits(
       tasks=launch.MAX_BLOCKS // (2 * len(row_loops)),
       parts=parts,
       totals=_MAX_TOTALS,
       whole_terms=_MAX_FINISHED_PARTS if finishing else 0,
     )
-    own = [_with_runs(row_loop, mapping, team) for mapping in own]
     tilings.append(tiling_lib.tiling_of(row_loop, own, limits, team))
   return tilings

@@ -51,13 +51,37 @@ class Pointer:
     hints = f"i32 0, i32 {4 - level}, i32 1"
     f.emit(f"call void @llvm.prefetch.p0(ptr {line}, {hints})")
 
+  def _pieces(self, width: int) -> list[tuple["Pointer", range]]:
+    """Cuts a GPU's vector into aligned pieces, if LLVM would cut it finer."""
+    size = min(self.alignment // self.dtype.itemsize, width)
+    if (
+      self.function.module.target is not GPU
+      or size < 2
+      or not width & width - 1
+    ):
+      return []
+    starts = range(0, width, size := 1 << size.bit_length() - 1)
+    alignment = size * self.dtype.itemsize
+    return [
+      (
+        dataclasses.replace(self + i, alignment=alignment),
+        range(i, min(i + size, width)),
+      )
+      for i in starts
+    ]
+
   def load_bits(self, width: int) -> Vector:
+    if pieces := self._pieces(width):
+      return joined([at.load_bits(len(own)) for at, own in pieces])
     dtype = self._stored
     llvm_type = llvm_ir.vector_type(llvm_ir.element_type(dtype), width)
     return self.function.vector(dtype, width, f"load {llvm_type}, {self}")
 
   def store_bits(self, x: Vector) -> None:
-    self.function.emit(f"store {x}, {self}")
+    for at, own in (pieces := self._pieces(x.width)):
+      at.store_bits(self.function.shuffle(own, x))
+    if not pieces:
+      self.function.emit(f"store {x}, {self}")
 
   def _masked(self, verb: str, width: int) -> tuple[str, str]:
     """Returns the intrinsic that moves some elements, and its vector's type."""

@@ -6,6 +6,7 @@ would keep a region from being one pass of plain vectors.
 
 from collections.abc import Callable, Sequence
 import functools
+import math
 from typing import Any
 
 import jax
@@ -29,6 +30,8 @@ _Choice = tuple[_Array, _Array]
 MAX_FAST_IN_A_REGION = 27
 # A loop along a large window takes this many taps at each step.
 _TAPS_PER_STEP = 8
+# This many float32 channels fill a sector of a GPU's memory.
+_SECTOR = 8
 
 
 def _pad(x: _Array, value: Any, dim: int, config: tuple[int, int, int]) -> Any:
@@ -150,6 +153,43 @@ def backward(offsets: _Array, dy: _Array, *, window: Window) -> _Array:
         lax.slice_in_dim(x, start, start + axis.inputs, 1, dim) for x in own
       ]
     total += jnp.where(own[0] == offset, own[1], -0.0)
+  return total.astype(dy.dtype)
+
+
+def backward_by_gathers(offsets: _Array, dy: _Array, *, window: Window) -> Any:
+  """As `backward`, with the same code for all inputs, whatever their phase.
+
+  A GPU's neighbouring threads then store neighbouring inputs, even if the last
+  axis has a stride.
+  """
+  shape = window.input_shape(dy.shape)
+  last = window.axes[-1]
+  is_strided = last.stride > 1 and math.prod(window.split(shape)[1]) < _SECTOR
+  if not is_strided or not dy.size or any(x.dilation > 1 for x in window.axes):
+    return backward(offsets, dy, window=window)
+  axes = list(enumerate(window.axes, len(window.split(shape)[0])))
+  total, wide = jnp.zeros(shape, windows.widened(dy).dtype), windows.widened(dy)
+  # Along an axis, an input is in the last window that starts at or before it,
+  # and in a few before that one. The earliest go first, as in `backward`.
+  counts = (-(-axis.taps // axis.stride) for axis in window.axes)
+  for distances in reversed(list(np.ndindex(*counts))):
+    own = [offsets, wide]
+    offset: Any = 0
+    is_inside: Any = True
+    for (dim, axis), distance in zip(axes, distances):
+      number = np.dtype(window.index_dtype).type
+      place = lax.iota(number, axis.inputs) + number(axis.before)
+      output = lax.div(place, number(axis.stride)) - number(distance)
+      tap = place - output * number(axis.stride)
+      along = lambda x, dim=dim: lax.broadcast_in_dim(x, shape, [dim])
+      is_inside &= along(
+        (tap < axis.taps) & (output >= 0) & (output < axis.outputs)
+      )
+      offset = offset * axis.taps + along(tap)
+      own = [jnp.take(x, output, dim, mode="clip") for x in own]
+    total += jnp.where(
+      is_inside & (own[0].astype(number) == offset), own[1], -0.0
+    )
   return total.astype(dy.dtype)
 
 
