@@ -1,9 +1,9 @@
 """Runs the functions that become PTX on this machine, once for each thread.
 
-Only the five functions that `llvm/team.py` names are replaced. Each thread
-has a stack of its own, and runs until it ends or must wait. A warp goes as far
-as it can before the next one starts, so a missing barrier shows. Denormals are
-kept, as on a GPU.
+Only the functions that `gpu/call.py` defines are replaced. Each thread has a
+stack of its own, and runs until it ends or must wait. A warp goes as far as it
+can before the next one starts, so a missing barrier shows. Denormals are kept,
+as on a GPU.
 """
 
 import contextlib
@@ -81,6 +81,30 @@ define hidden void @switch(ptr %from, ptr %to) naked noinline {{
   call void asm sideeffect "{_SWITCH}", "~{{memory}}"()
   unreachable
 }}
+"""
+# The device's reciprocal flushes denormals, and may round either way. This one
+# leans up or down by the operand's last bit.
+_PRELUDE += """
+define internal float @flushed(float %x) {
+  %bits = bitcast float %x to i32
+  %exponent = and i32 %bits, u0x7F800000
+  %sign = and i32 %bits, u0x80000000
+  %is_tiny = icmp eq i32 %exponent, 0
+  %kept = select i1 %is_tiny, i32 %sign, i32 %bits
+  %result = bitcast i32 %kept to float
+  ret float %result
+}
+define internal float @reciprocal(float %x) noinline {
+  %normal = call float @flushed(float %x)
+  %bits = bitcast float %normal to i32
+  %is_odd = trunc i32 %bits to i1
+  %one = select i1 %is_odd, double 1.000000029, double 0.999999971
+  %wide = fpext float %normal to double
+  %inverse = fdiv double %one, %wide
+  %rounded = fptrunc double %inverse to float
+  %result = call float @flushed(float %rounded)
+  ret float %result
+}
 """
 
 
@@ -220,7 +244,7 @@ def _scheduler(module, launch, stack_bytes, order, first_block):
   f.emit(f"call void @llvm.x86.sse.ldmxcsr(ptr {plain})")
   with w.each(launch.blocks - first_block, order) as number:
     block = number + first_block
-    with w.each(team.SHARED_BYTES // 8) as word:
+    with w.each(launch.shared_bytes // 8) as word:
       w.set(shared, word, -1)
     with w.each(launch.threads) as index:
       me = stacks + index * stack_bytes
@@ -284,7 +308,7 @@ def run(launch, operands, result_types, *, order, guard):
     [cpu_call.StageEntry("main", 1)],
     operands,
     result_types,
-    shared_bytes=team.SHARED_BYTES,
+    shared_bytes=launch.shared_bytes,
     scratch_bytes=scratch_bytes,
     aliases=launch.aliases,
   )
@@ -298,7 +322,7 @@ def run_last_blocks(launch, count, arrays):
   code = np.frombuffer(mmap.mmap(-1, len(image.code), prot=access), np.uint8)
   code[:] = np.frombuffer(image.code, np.uint8)
   buffers = np.array([x.ctypes.data for x in arrays], np.uint64)
-  shared, scratch = (np.empty(n, np.uint8) for n in (team.SHARED_BYTES, size))
+  shared, scratch = (np.empty(n, np.uint8) for n in (launch.shared_bytes, size))
   main = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 5)(
     code.ctypes.data + image.entries[0]
   )

@@ -175,6 +175,20 @@ class Cases(metaclass=parameterized.TestGeneratorMetaclass):
       expected = test_util.on_cpu(jax.jit(exact_operations))(a, b)
       self.assert_same(self.evaluate(exact_operations, a, b), expected)
 
+  def test_quotients_are_rounded_correctly(self):
+    a, b = self.rng.integers(0, 2**32, (2, 200_000), np.uint32).view("f4")
+    b[:999] = np.ldexp(
+      np.float32(2 - 2.0**-23), self.rng.integers(-99, 99, 999)
+    )
+    divisors = np.float32([3, -0.1, 255, 2.0**-9, 1e38])
+    divide = lambda a, b: [a / b, *(a / float(x) for x in divisors)]
+    with np.errstate(all="ignore"):
+      expected = [a / x for x in (b, *divisors)]
+    for x, y in zip(self.evaluate(divide, a, b), expected):
+      # Processors differ in denormals, which a GPU's remainder may be too.
+      kept = (abs(a) > 2.0**-100) & (abs(y) > 2.0**-100) & (abs(b) > 2.0**-126)
+      np.testing.assert_array_equal(np.asarray(x)[kept], y[kept])
+
   @parameterized.parameters("float32", "float64", "int32", "uint32", "int64")
   def test_reductions(self, dtype):
     x = self.rng.integers(-3, 4, (6, 45)).astype(dtype)

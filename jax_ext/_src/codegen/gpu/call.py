@@ -14,9 +14,10 @@ import numpy as np
 from ... import compat
 from .. import ir
 from ..llvm import machine
-from ..llvm.team import SHARED_BYTES
+from ..llvm.team import REDUCTION_BYTES
 from ..llvm.team import WARP
 from ..target import GPU
+from .launch import ALIGNMENT
 from .launch import Launch
 
 OLDEST_CAPABILITY = 7.5
@@ -28,34 +29,38 @@ _MAX_NARROW_ARRAYS = 4352 // 8
 # outside XLA's pool. This much for each is 1.1 GB on an H100.
 _MAX_UNASKED_LOCAL_BYTES = 4 << 10
 
-_BLOCK_FUNCTIONS = f"""
-@shared = internal addrspace(3) global [{SHARED_BYTES} x i8] undef, align 8
+_DEVICE_FUNCTIONS = """
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 declare void @llvm.nvvm.barrier0()
 declare i32 @llvm.nvvm.shfl.sync.bfly.i32(i32, i32, i32, i32)
+declare float @llvm.nvvm.rcp.approx.ftz.f(float)
 
-define internal i32 @thread_index() alwaysinline {{
+define internal i32 @thread_index() alwaysinline {
   %index = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
   ret i32 %index
-}}
-define internal i32 @block_index() alwaysinline {{
+}
+define internal i32 @block_index() alwaysinline {
   %index = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
   ret i32 %index
-}}
-define internal ptr @shared_memory() alwaysinline {{
+}
+define internal ptr @shared_memory() alwaysinline {
   ret ptr addrspacecast (ptr addrspace(3) @shared to ptr)
-}}
-define internal void @barrier() alwaysinline convergent {{
+}
+define internal void @barrier() alwaysinline convergent {
   call void @llvm.nvvm.barrier0()
   ret void
-}}
+}
 define internal i32 @exchange(i32 %members, i32 %x, i32 %distance)
-    alwaysinline convergent {{
+    alwaysinline convergent {
   %other = call i32 @llvm.nvvm.shfl.sync.bfly.i32(
       i32 %members, i32 %x, i32 %distance, i32 31)
   ret i32 %other
-}}
+}
+define internal float @reciprocal(float %x) alwaysinline {
+  %inverse = call float @llvm.nvvm.rcp.approx.ftz.f(float %x)
+  ret float %inverse
+}
 """
 
 
@@ -149,20 +154,22 @@ def _with_wide_version(ptx: str) -> str:
 
 @functools.lru_cache(maxsize=32)
 def _ptx(
-  name: str, text: str, num_arrays: int, threads: int
+  name: str, text: str, num_arrays: int, threads: int, shared_bytes: int = 0
 ) -> tuple[str, str]:
   """Returns a kernel's name and its PTX."""
   name += f"_{zlib.crc32(text.encode()):08x}"
   arrays = ", ".join(f"ptr %array{n}" for n in range(num_arrays))
   entry = (
+    f"@shared = internal addrspace(3) global [{shared_bytes} x i8] undef, "
+    f"align {ALIGNMENT}\n"
     f"define ptx_kernel void @{name}({arrays}) convergent {{\n"
     f"  call void @thread({arrays})\n  ret void\n}}\n"
   )
-  ptx = machine.assembly(text + _BLOCK_FUNCTIONS + entry, GPU)
+  ptx = machine.assembly(text + _DEVICE_FUNCTIONS + entry, GPU)
   # Without this, the driver may give a thread more registers than a block has.
   header = rf"(\.entry {name}\([^)]*\))"
   limits = f".maxntid {threads}, 1, 1"
-  if threads == WARP:
+  if threads == WARP or shared_bytes > REDUCTION_BYTES:
     # Such blocks are few, so spilling registers to fit more would gain nothing.
     limits += "\n.minnctapersm 1"
   ptx, found = re.subn(header, rf"\1\n{limits}", ptx)
@@ -179,7 +186,9 @@ def launch_on_device(
   name: str,
 ) -> Sequence[jax.Array]:
   count = len(operands) + len(result_types)
-  name, ptx = _ptx(name, launch.text, count, launch.threads)
+  name, ptx = _ptx(
+    name, launch.text, count, launch.threads, launch.shared_bytes
+  )
   call = compat.ptx_call(
     name,
     ptx,

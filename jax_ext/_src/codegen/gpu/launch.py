@@ -24,6 +24,8 @@ MAX_ARRAYS = 32_764 // 8
 ALIGNMENT = 16
 # A thread's scratch is local memory, of which it may have this much.
 MAX_LOCAL_BYTES = 16 << 10
+# A kernel may declare this much shared memory on every GPU.
+MAX_SHARED_BYTES = 48 << 10
 # The size of a block whose teams are warps or less.
 BLOCK_THREADS = 128
 # Up to this many warps, each is a block, so that they spread over the device.
@@ -41,6 +43,7 @@ class Launch(NamedTuple):
     threads: The number in a block.
     aliases: For an operand, the result that is the same memory.
     local_bytes: The size of a thread's own arrays that are not in registers.
+    shared_bytes: The size of a block's shared memory.
   """
 
   text: str
@@ -50,6 +53,7 @@ class Launch(NamedTuple):
   results: Sequence[ir.Array]
   aliases: Mapping[int, int]
   local_bytes: int
+  shared_bytes: int
 
   @property
   def num_arrays(self) -> int:
@@ -59,8 +63,8 @@ class Launch(NamedTuple):
     return self.text
 
 
-def _block_size(nests: Sequence[ir.Program]) -> int:
-  if (largest := max(nest.team for nest in nests)) > team.WARP:
+def _block_size(nests: Sequence[ir.Program], team_bytes: int) -> int:
+  if (largest := max(nest.team for nest in nests)) > team.WARP or team_bytes:
     return largest  # A barrier holds a whole block.
   threads = sum(nest.tasks * nest.team for nest in nests)
   return BLOCK_THREADS if threads > _FEW_WARPS * team.WARP else team.WARP
@@ -85,7 +89,11 @@ def launch(
   written = {x for nest in nests for op in nest.ops for x in op.writes}
   operands = [x for x in arrays if x not in written]
   results = [x for x in arrays if x in written]
-  size = _block_size(nests)
+  team_bytes = max(x.team_bytes for x in allocations)
+  size, shared = (
+    _block_size(nests, team_bytes),
+    team.REDUCTION_BYTES + team_bytes,
+  )
   counts = [ir.ceil_div(nest.tasks, size // nest.team) for nest in nests]
   local_bytes = max(x.scratch_bytes for x in allocations)
   _check(
@@ -95,6 +103,7 @@ def launch(
   _check(
     local_bytes, MAX_LOCAL_BYTES, "a thread needs {} bytes, and may have {}"
   )
+  _check(shared, MAX_SHARED_BYTES, "a block needs {} bytes, and may have {}")
 
   pairs = {overwritten[x]: x for x in results if x in overwritten}
   overlap = {*pairs, *pairs.values()}
@@ -121,5 +130,12 @@ def launch(
   f.emit("ret void")
   aliases = {operands.index(x): results.index(y) for x, y in pairs.items()}
   return Launch(
-    str(module), sum(counts), size, operands, results, aliases, local_bytes
+    str(module),
+    sum(counts),
+    size,
+    operands,
+    results,
+    aliases,
+    local_bytes,
+    shared,
   )

@@ -15,6 +15,7 @@ from .arrays import Offset as Offset
 from .arrays import round_up as round_up
 from .arrays import SlotAxis as SlotAxis
 from .arrays import Space as Space
+from .arrays import UnrolledAxis as UnrolledAxis
 from .arrays import volume as volume
 from .ops import Accumulate as Accumulate
 from .ops import AllReduce as AllReduce
@@ -48,6 +49,8 @@ from .ops import Vote as Vote
 from .program import Form as Form
 from .program import Parameter as Parameter
 from .program import Program as Program
+from .scopes import AtSteps as AtSteps
+from .scopes import Barrier as Barrier
 from .scopes import Body as Body
 from .scopes import Conditional as Conditional
 from .scopes import For as For

@@ -49,6 +49,10 @@ class DynamicAxis(LoopAxis):
   repeats: bool = False
 
 
+class UnrolledAxis(Axis):
+  """An axis whose loops are always unrolled, so that registers can hold it."""
+
+
 class SlotAxis(Axis):
   """The last axis of an accumulator. An index along it wraps around."""
 
@@ -158,6 +162,7 @@ class Space(enum.Enum):
   """The memory space of an array, which says who can see it."""
 
   PRIVATE = "v"  # One task on a CPU, or one thread on a GPU.
+  TEAM = "team"  # The GPU threads of one task, which is private to them.
   SHARED = "shared"  # All tasks of all stages.
   OPERAND = "in"
   RESULT = "out"
@@ -174,7 +179,7 @@ class Array:
 
   @property
   def is_private(self) -> bool:
-    return self.space is Space.PRIVATE
+    return self.space is Space.PRIVATE or self.space is Space.TEAM
 
   @property
   def nbytes(self) -> int:

@@ -67,6 +67,8 @@ class Program:
     lanes: The axes along which no element depends on another, outermost first.
     minor: The axis along which a private array is contiguous, if one is chosen.
     team: How many GPU threads run one task together.
+    repeats_stores: Whether all threads that compute an element may store it.
+      That spares a branch, but is wrong if a result overwrites an operand.
   """
 
   body: Body
@@ -76,6 +78,7 @@ class Program:
   lanes: tuple[Axis, ...] = ()
   minor: Mapping[Array, Axis] = dataclasses.field(default_factory=dict)
   team: int = 1
+  repeats_stores: bool = False
 
   def replace(self, **changes: Any) -> "Program":
     return dataclasses.replace(self, **changes)

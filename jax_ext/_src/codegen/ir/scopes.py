@@ -152,6 +152,33 @@ class Conditional(For):
     return f"{word} {self.condition} as {self.axis}"
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class AtSteps(Scope):
+  """A body that runs only at some steps of a loop around it, in a nest.
+
+  Attributes:
+    steps: How many steps the loop has taken before each of them. They are
+      multiples of its `unroll`, so only one copy of its body has the code.
+  """
+
+  axis: Axis
+  steps: range
+
+  def __repr__(self) -> str:
+    first, last, gap = self.steps[0], self.steps[-1], self.steps.step
+    return f"at steps {first} to {last} of {self.axis}, every {gap}"
+
+
+class Barrier(Scope):
+  """Where a team's threads wait for each other. Its body is empty.
+
+  As a scope, it keeps the scheduler from moving operations across it.
+  """
+
+  def __repr__(self) -> str:
+    return "barrier"
+
+
 class Outlined(Scope):
   """A body that runs once, as an LLVM function of its own."""
 

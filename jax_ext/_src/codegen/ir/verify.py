@@ -56,6 +56,12 @@ def _check_axes(op: ir.Op, path: ir.Path, form: ir.Form) -> None:
   require(set(op.axes).issuperset(op.reduced), op, "it reduces its own axes")
   loops = {x.axis for x in path if isinstance(x, ir.For) and x.is_ordered}
   threaded = {x.axis for x in path if isinstance(x, ir.ThreadFor)}
+  taken = 0
+  for x in (
+    x for x in path if isinstance(x, ir.ThreadFor) and x.axis in op.axes
+  ):
+    require(not taken & x.bits, op, "its axes have different threads")
+    taken |= x.bits
   own = set(ir.loop_axes(op.axes)) - threaded
   # Work on buffers may run once for each chunk.
   needed = loops if form is ir.Form.VALUES else set(ir.serial_axes(path))

@@ -9,6 +9,7 @@ from .. import ir
 from ..ir import expression
 from ..passes import allocate
 from . import memory
+from . import team
 from .llvm_ir import Vector
 from .loops import all_of
 from .loops import LoopEmitter
@@ -69,6 +70,9 @@ class ArrayEmitter:
     f, placement = self._loops.function, self._placements.get(array)
     if placement is None:
       return self._outside[array]
+    if placement.storage is allocate.Storage.TEAM:
+      offset = team.REDUCTION_BYTES + placement.offset
+      return Pointer(f, array.dtype, f.address(team.shared_memory(f), offset))
     if placement.storage is allocate.Storage.SCRATCH:
       start: Any = placement.offset
       if placement.copies > 1:

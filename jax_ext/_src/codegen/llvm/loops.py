@@ -13,6 +13,7 @@ from .. import ir
 from ..ir import expression
 from . import library
 from . import llvm_ir
+from .team import barrier
 from .team import Team
 
 # An int, or a scalar `Vector` of an unsigned dtype, whose sums wrap around.
@@ -129,6 +130,8 @@ class LoopEmitter:
         and loop.width < loop.axis.size
       ):
         conditions.append(self.origins[loop.counter].eq(0))  # type: ignore[index]
+    if self.nest.repeats_stores:
+      return all_of(conditions)
     for axis, trip in self.trips.items():
       if isinstance(trip.loop, ir.ThreadFor) and axis in keys:
         bits &= ~trip.loop.bits
@@ -161,6 +164,10 @@ class LoopEmitter:
           self._conditional(item)
         case ir.For():
           self._positions(item)
+        case ir.Barrier():
+          barrier(self.function)
+        case ir.AtSteps():
+          self._at_steps(item)
         case _:
           with self.function.outlined():
             self.run(item.body)
@@ -242,6 +249,16 @@ class LoopEmitter:
       self.run(scope.body)
       del self.trips[scope.axis]
 
+  def _at_steps(self, scope: ir.AtSteps) -> None:
+    trip, steps = self.trips[scope.axis], scope.steps
+    if isinstance(trip.visited, int):
+      self.run(scope.body if trip.visited in steps else ())
+    elif not trip.phase:
+      is_always = steps == range(0, scope.axis.size, steps.step)
+      is_due = (trip.visited >= steps[0]) & (trip.visited <= steps[-1])
+      with self.when(None if is_always else is_due):
+        self.run(scope.body)
+
   def _trip(
     self, loop: ir.For, visited: Position, length: int, phase: int = 0
   ) -> None:
@@ -263,11 +280,15 @@ class LoopEmitter:
       with self._repeat(trips) as trip:
         self._trip(loop, weighted_sum((trip, width)), width)
     else:
-      with self._repeat(ir.ceil_div(trips, copies)) as trip:
+      with (
+        self._repeat(ir.ceil_div(trips, copies)) as trip,
+        contextlib.ExitStack() as past_the_end,
+      ):
         for n in range(copies):
           number = weighted_sum((trip, copies), (n, 1))
-          with self.when(number < trips if n >= trips % copies > 0 else None):
-            self._trip(loop, weighted_sum((number, width)), width, n * width)
+          if n == trips % copies > 0:
+            past_the_end.enter_context(self.when(number < trips))
+          self._trip(loop, weighted_sum((number, width)), width, n * width)
     # Only the last block or chunk has a partial vector, so its width is known.
     if rest := (count if isinstance(count, int) else loop.axis.size) % width:
       end = weighted_sum((trips, width))

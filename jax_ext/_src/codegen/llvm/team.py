@@ -14,8 +14,9 @@ from .llvm_ir import Function
 from .memory import Pointer
 
 WARP = 32
-# A block shares a 64-bit word for each of its warps.
-SHARED_BYTES = 8 * WARP
+# A block's shared memory starts with a 64-bit word for each of its warps, for
+# reductions. The team's arrays follow.
+REDUCTION_BYTES = 8 * WARP
 
 
 def thread_index(f: Function) -> Any:
@@ -24,6 +25,10 @@ def thread_index(f: Function) -> Any:
 
 def block_index(f: Function) -> Any:
   return f.vector(U32, 1, "call i32 @block_index()")
+
+
+def shared_memory(f: Function) -> str:
+  return f.compute("call ptr @shared_memory()")
 
 
 def barrier(f: Function) -> None:
@@ -50,7 +55,7 @@ def _exchanged(x: Any, distance: int, members: Any) -> Any:
 def across_warp(x: Any, combine: str, bits: int, members: Any) -> Any:
   """Reduces a scalar over the threads whose indices differ only in `bits`.
 
-  Every thread gets the same result, and the same one at every run.
+  The terms combine by halves. Every thread gets the same result.
 
   Args:
     x: This thread's term.
@@ -58,8 +63,9 @@ def across_warp(x: Any, combine: str, bits: int, members: Any) -> Any:
     bits: A mask below `WARP`.
     members: A bit for each thread of the warp that makes this call too.
   """
-  for distance in (1 << n for n in range(bits.bit_length()) if bits >> n & 1):
-    x = expression.apply(combine, x, _exchanged(x, distance, members))
+  for n in reversed(range(bits.bit_length())):
+    if bits >> n & 1:
+      x = expression.apply(combine, x, _exchanged(x, 1 << n, members))
   return x
 
 
@@ -70,15 +76,15 @@ class Team:
     self._f, self.size, self.thread = f, size, thread_index(f)
 
   def reduce(self, x: Any, combine: str, bits: int) -> Any:
-    """As `across_warp`. A team of several warps reduces over all its bits."""
+    """As `across_warp`. If `bits` go past a warp, they are all the team's."""
     f, thread, warps = self._f, self.thread, self.size // WARP
     members: Any = f.full((1 << min(self.size, WARP)) - 1, U32, 1)
     if self.size < WARP:
       members <<= thread & (WARP - self.size)
     x = across_warp(x, combine, bits % WARP, members)
-    if warps <= 1:
+    if bits < WARP:
       return x
-    shared = Pointer(f, x.dtype, f.compute("call ptr @shared_memory()"))
+    shared = Pointer(f, x.dtype, shared_memory(f))
     barrier(f)  # Other threads may still be reading the last reduction's words.
     with f.when((thread & (WARP - 1)).eq(0).name):
       (shared + (thread >> 5).convert(U64).name).store(x, 1)

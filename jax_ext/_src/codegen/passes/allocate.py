@@ -30,6 +30,7 @@ class Storage(enum.Enum):
   REGISTER = "register"
   STACK = "stack"
   SCRATCH = "scratch"
+  TEAM = "shared memory"
 
 
 @dataclasses.dataclass
@@ -41,7 +42,7 @@ class Placement:
     grouped: The axes of which it holds only the current group's positions.
     strides: In elements, for each of the array's axes.
     copies: How many threads that share a loop each need one of their own.
-    offset: In bytes, from the start of the scratch memory.
+    offset: In bytes, from the start of the scratch memory or the team's.
   """
 
   storage: Storage
@@ -64,6 +65,7 @@ class Allocation:
   nest: ir.Program
   placements: Mapping[ir.Array, Placement]
   scratch_bytes: int
+  team_bytes: int = 0
 
   def __str__(self) -> str:
     lines = [f"{self.scratch_bytes} bytes of scratch"]
@@ -157,14 +159,17 @@ def _placement(
       size = ir.round_up(size, min(16, ir.next_power_of_two(size)))
     stride *= size
   nbytes, storage = stride * array.dtype.itemsize, Storage.SCRATCH
-  if (
+  is_unrolled = any(isinstance(x, ir.UnrolledAxis) for x in array.axes)
+  if array.space is ir.Space.TEAM:
+    storage = Storage.TEAM
+  elif (
     len(widths) == len(array.axes)
     and len(uses[0].path) == depth
     and not any(use.writes for use in uses[1:])
     and all(len(getattr(use.user, "vector", ())) < 2 for use in uses)
   ):
     storage = Storage.REGISTER
-  elif nbytes <= target.max_stack_array_bytes:
+  elif nbytes <= target.max_stack_array_bytes or is_unrolled:
     # Another function would get a pointer, which keeps an array in memory.
     scopes = (scope for use in uses for scope in use.path[depth:])
     is_local = not any(
@@ -233,9 +238,13 @@ def allocate(nest: ir.Program, target: Processor) -> Allocation:
   for use in _uses(nest.body, (), spans):
     if use.access.array.is_private:
       by_array.setdefault(use.access.array, []).append(use)
-  placements, lifetimes, stack_bytes = {}, [], 0
+  placements, lifetimes, stack_bytes, team_bytes = {}, [], 0, 0
   for array, uses in by_array.items():
     placement = placements[array] = _placement(nest, array, uses, target)
+    if placement.storage is Storage.TEAM:
+      # To reuse this memory would take more barriers.
+      placement.offset = team_bytes
+      team_bytes += placement.padded_bytes
     if placement.storage is Storage.STACK:
       stack_bytes += placement.padded_bytes
       if stack_bytes > _MAX_STACK_BYTES:
@@ -247,4 +256,4 @@ def allocate(nest: ir.Program, target: Processor) -> Allocation:
       depth = next(shared, depth)
       first, last = (_held_during(x, depth) for x in (uses[0], uses[-1]))
       lifetimes.append((spans[first][0], spans[last][1], placement))
-  return Allocation(nest, placements, _pack(lifetimes, target))
+  return Allocation(nest, placements, _pack(lifetimes, target), team_bytes)

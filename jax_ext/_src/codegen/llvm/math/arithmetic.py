@@ -10,6 +10,7 @@ from ...ir.expression import Value
 from . import avx512
 from . import exact
 from . import floats
+from . import gpu_division
 from . import integers
 from . import intrinsics
 
@@ -40,6 +41,8 @@ def is_finite(x: Value) -> Value:
 
 
 def divide(a: Value, b: Value) -> Value:
+  if gpu_division.applies_to(a):
+    return gpu_division.divide(a, b)
   if a.dtype.kind == "f":
     return apply("quotient", a, b)
   return integers.divide(a, b)

@@ -10,6 +10,7 @@ from . import avx512
 from . import coefficients
 from . import constants
 from . import floats
+from . import gpu_division
 from .floats import muladd
 
 _LN2 = math.log(2)
@@ -136,14 +137,17 @@ def logistic(x: Value) -> Value:
   bias = floats.bias(x)
   x = floats.at_most(floats.at_least(0 - x, -bias * _LN2), (bias + 1) * _LN2)
   exponent, q = _reduce(x, bias)
-  return 1 / muladd(1 + q, exponent.bitcast(x.dtype), 1)
+  divisor = muladd(1 + q, exponent.bitcast(x.dtype), 1)
+  if gpu_division.applies_to(x):
+    return gpu_division.rough_reciprocal(divisor)
+  return 1 / divisor
 
 
 def tanh(x: Value) -> Value:
   # Past the limit the result rounds to 1.
   size = floats.at_most(abs(x), 20)
   grown = moderate_expm1(size + size)
-  return floats.copy_sign(grown / (grown + 2), x)
+  return floats.copy_sign(gpu_division.moderate_divide(grown, grown + 2), x)
 
 
 def _half_exp(x: Value) -> Value:
