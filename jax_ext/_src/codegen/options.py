@@ -26,6 +26,7 @@ class Options:
     max_function_size: Code is outlined past this many operations in a body, or
       this many instructions in all copies of one elementary function.
     always_distribute: Whether work leaves its loop even where that costs more.
+    always_spread: Whether a GPU gives each lane a team, whatever that costs.
     perturb: Changes the estimate of each way to vectorise an operation.
   """
 
@@ -39,6 +40,7 @@ class Options:
   max_matmul_steps: int = 4096
   max_function_size: int = 2000
   always_distribute: bool = False
+  always_spread: bool = False
   perturb: Callable[[float], float] = float
 
 

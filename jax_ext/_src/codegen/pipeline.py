@@ -17,7 +17,9 @@ from .cpu.entries import CpuKernel
 from .cpu.entries import entries
 from .frontend.loop import Loop
 from .frontend.translate import translate
+from .gpu import plans
 from .gpu import tiling as gpu_tiling
+from .gpu.barriers import barriers
 from .gpu.grid import grid
 from .gpu.launch import Launch
 from .gpu.launch import launch
@@ -91,14 +93,18 @@ def loop_on_cpu(program: ir.Program, target: Processor) -> CpuKernel:
   return _run(entries, program, allocations, overwritten, target)
 
 
-@functools.lru_cache(maxsize=8)
-def loop_nests_on_gpu(program: ir.Program) -> list[ir.Program]:
+def _nests_on_gpu(program: ir.Program, *, in_teams: bool) -> list[ir.Program]:
   nests = []
-  for stage in _run(grid, program):
-    stage = _run(bufferize, stage)
+  for stage in _run(grid, program, in_teams=in_teams):
+    stage = _run(barriers, _run(bufferize, stage))
     nest = _run(schedule, stage, options_lib.current(GPU))
     nests.append(_run(lookahead, nest))
   return nests
+
+
+@functools.lru_cache(maxsize=8)
+def loop_nests_on_gpu(program: ir.Program) -> list[ir.Program]:
+  return plans.faster(program, functools.partial(_nests_on_gpu, program))
 
 
 @functools.lru_cache(maxsize=8)

@@ -2,6 +2,7 @@
 
 from jax import lax
 
+from jax_ext._src.codegen.gpu.barriers import barriers
 from jax_ext._src.codegen.gpu.grid import grid
 from jax_ext._src.codegen.gpu.lookahead import lookahead
 from jax_ext._src.codegen.loops.schedule import schedule
@@ -83,12 +84,36 @@ class GridTest(programs.PassTestCase):
     )
 
 
+class TeamTest(programs.PassTestCase):
+  def test_an_element_of_another_thread_passes_through_shared_memory(self):
+    step = lambda h, x: _product(lax.rev(h, [1]), x)
+    program = programs.loop(step, f32(3, 64), f32(9, 3, 64))
+    (stage,) = grid(program, in_teams=True)
+    self.assert_text(
+      barriers(bufferize(stage)),
+      """
+      for i<3 in tasks of 1
+        for i<3 on 1 threads
+          for j<64 on 64 threads
+            v0[i, j] = copy in0[i, j]  # i<3, j<64
+            for t<9
+              v1[t, i, j] = copy v0[i, j]  # i<3, j<64
+              barrier
+              v1_team[t, i, j] = copy v1[t, i, j]  # i<3, j<64
+              barrier
+              v3[t, i, j] = mul v1_team[t, i, -j+63], in1[t, i, j]  # i<3, j<64
+              v0[i, j] = copy v3[t, i, j]  # i<3, j<64
+            out0[i, j] = copy v0[i, j]  # i<3, j<64
+      """,
+    )
+
+
 class LookaheadTest(programs.PassTestCase):
   def nest(self, *args, **kwargs):
     (stage,) = grid(programs.loop(*args, **kwargs))
     return schedule(bufferize(stage), programs.GPU)
 
-  def test_slices_wait_in_a_ring(self):
+  def test_slices_are_loaded_a_batch_early(self):
     nest = self.nest(_product, f32(), f32(99))
     self.assert_text(
       nest,
@@ -105,14 +130,18 @@ class LookaheadTest(programs.PassTestCase):
       lookahead(nest),
       """
       v0[] = copy in0[]
-      for a<8 unrolled
-        in1_ring[a] = copy in1[a]
+      for a<32 unrolled
+        in1_next[a] = copy in1[a]
       for t<99 unrolled
-        in1_now[t] = copy in1_ring[t]
-        t_early[] = iota(t+8)
-        t_last[] = constant(98)
-        t_load[] = min t_early[], t_last[]
-        in1_ring[t] = gather in1[operand1], t_load[]
+        at steps 0 to 96 of t, every 32
+          for a<32 unrolled
+            in1_now[a] = copy in1_next[a]
+        at steps 0 to 32 of t, every 32
+          for a<32 unrolled
+            in1_next[a] = copy in1[t+a+32]
+        at steps 64 to 64 of t, every 32
+          for a<3 unrolled
+            in1_next[a] = copy in1[t+a+32]
         v1[t] = copy v0[]
         v3[t] = mul v1[t], in1_now[t]
         v0[] = copy v3[t]
@@ -120,20 +149,21 @@ class LookaheadTest(programs.PassTestCase):
       """,
     )
 
-  def test_a_reversed_loop_starts_at_the_end_and_stops_at_zero(self):
-    # A slot is chosen by the number of steps taken, so step 98 has the first.
+  def test_a_reversed_loop_starts_at_the_end(self):
+    # A slot is chosen by the number of steps taken, so step 63 has the first.
     self.assert_text(
-      lookahead(self.nest(_product, f32(), f32(99), reverse=True)),
+      lookahead(self.nest(_product, f32(), f32(64), reverse=True)),
       """
       v0[] = copy in0[]
-      for a<8 unrolled
-        in1_ring[a] = copy in1[-a+98]
-      for t<99 reversed unrolled
-        in1_now[t] = copy in1_ring[t]
-        t_early[] = iota(t-8)
-        t_last[] = constant(0)
-        t_load[] = max t_early[], t_last[]
-        in1_ring[t] = gather in1[operand1], t_load[]
+      for a<32 unrolled
+        in1_next[a] = copy in1[-a+63]
+      for t<64 reversed unrolled
+        at steps 0 to 32 of t, every 32
+          for a<32 unrolled
+            in1_now[a] = copy in1_next[a]
+        at steps 0 to 0 of t, every 32
+          for a<32 unrolled
+            in1_next[a] = copy in1[t-a-32]
         v1[t] = copy v0[]
         v3[t] = mul v1[t], in1_now[t]
         v0[] = copy v3[t]
@@ -143,7 +173,7 @@ class LookaheadTest(programs.PassTestCase):
 
   def test_a_slice_too_large_for_registers_is_not_loaded_early(self):
     step = lambda h, x: _product(lax.rev(h, [0]), x)
-    self.assert_unchanged(lookahead, self.nest(step, f32(64), f32(99, 64)))
+    self.assert_unchanged(lookahead, self.nest(step, f32(99), f32(9, 99)))
 
 
 if __name__ == "__main__":

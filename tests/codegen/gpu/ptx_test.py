@@ -156,6 +156,11 @@ class ScanTest(Base):
     self.assertGreater(ptx.partition("st.global")[0].count("ld.global"), 8)
     self.assertNotIn(".local", ptx)
 
+  def test_a_step_that_divides_has_no_branch(self):
+    step = lambda h, x: (jnp.tanh(h) / x + jax.nn.sigmoid(x),) * 2
+    _, (ptx,) = self.compile(lambda xs: scan(step, xs[0], xs), _type(99, 64))
+    self.assertNotRegex(ptx, r"(div|rcp)\.rn")
+
   def test_large_products_stay_in_xlas_loop_and_are_hoisted(self):
     def loss(weights, xs):
       def step(h, x):
@@ -263,14 +268,12 @@ class FusedTest(Base):
 
   def test_every_operation_rounds_as_it_should(self):
     def function(x):
-      return jnp.sqrt(x) / x + (x * 1e14 - (x * 1e14).max())
+      return jnp.sqrt(x) + (x * 1e14 - (x * 1e14).max())
 
     _, ((ptx, *_),) = self.lower(fused(function), _type(8, 100))
     # Without an explicit rounding mode, ptxas could contract them still.
     found = re.findall(r"\b(?:fma|mul|div|sqrt)[.\w]*f32", ptx)
-    self.assertCountEqual(
-      set(found), ["mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"]
-    )
+    self.assertCountEqual(set(found), ["mul.rn.f32", "sqrt.rn.f32"])
 
   @parameterized.parameters(lax.shift_left, lax.shift_right_logical)
   def test_a_shift_reads_all_of_a_wide_count(self, shift):

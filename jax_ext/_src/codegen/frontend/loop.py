@@ -109,12 +109,14 @@ class LoopOptions(Options):
   Attributes:
     unroll: As in `lax.scan`, for when XLA runs the loop.
     is_block: Whether `scan/blocking.py` cut this loop out of a longer one.
+    is_hoisted: Whether `scan/hoisting.py` took its large products out.
     is_serial: Whether it must not run as chunks of time.
     pauses: What the loop stops for, so that XLA can run that step.
   """
 
   unroll: int = 1
   is_block: bool = False
+  is_hoisted: bool = False
   is_serial: bool = False
   pauses: tuple[str, ...] = ()
 

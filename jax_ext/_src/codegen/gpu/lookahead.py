@@ -1,106 +1,146 @@
-"""Loads each step's slices some steps early, to hide the latency of GPU memory.
+"""Loads the slices of a batch of steps while the batch before it runs.
 
-The slices wait in a ring of registers. The loop is unrolled by the ring's size,
-so that no load that is under way has to be moved:
+That hides the latency of GPU memory. A warp can only wait for all of the loads
+that it has under way, so they start together, and the loop is unrolled by a
+batch:
 
-    for t                               for a<4 unrolled
-      v0[t] = exp in0[t]                  ring[a] = copy in0[a]
-                               ->       for t unrolled
-                                          now[t] = copy ring[t]
-                                          ring[t] = gather in0[min(t+4, last)]
+    for t<99                            for a<4 unrolled
+      v0[t] = exp in0[t]                  next[a] = copy in0[a]
+                               ->       for t<99 unrolled
+                                          at steps 0 to 96 of t, every 4
+                                            for a<4 unrolled
+                                              now[a] = copy next[a]
+                                          at steps 0 to 88 of t, every 4
+                                            for a<4 unrolled
+                                              next[a] = copy in0[t+a+4]
+                                          at steps 92 to 92 of t, every 4
+                                            for a<3 unrolled
+                                              next[a] = copy in0[t+a+4]
                                           v0[t] = exp now[t]
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 import math
 
 from .. import ir
-from ..ir.expression import I64
+from ..llvm.team import WARP
 from ..loops import distribute
 from ..passes import cost
+from . import resident_weights
 
 # A load takes about as long as this many of a lone thread's instructions.
-_LATENCY = 400
-_MAX_STEPS_AHEAD = 8
-# The registers that loads under way may hold.
-_MAX_BYTES_AHEAD = 160
+_LATENCY = 1200
+_MAX_BATCH = 32
+# The registers that a batch may take, which a thread needs twice.
+_MAX_WORDS = 72
+# From this many warps on, they hide some of each other's latency, and registers
+# decide how many fit the device. The same holds within a large team.
+_MANY_WARPS = 1024
+_MAX_BATCH_OF_MANY, _MAX_WORDS_OF_MANY = 8, 24
 
 
-def _streams(nest: ir.Program, loop: ir.For) -> dict[ir.Array, int]:
-  """Returns the arrays to load early, with the bytes in a thread's slice."""
-  follows: dict[ir.Array, bool] = {}
-  for x in (x for op in ir.leaves(loop.body) for x in op.operands):
-    if not x.array.is_private and not nest.writers[x.array]:
-      is_own = ir.loop_axes(x.array.axes) == (loop.axis,)
-      is_slice = is_own and x.follows(loop.axis)
-      follows[x.array] = follows.get(x.array, True) and is_slice
-  found, left = {}, _MAX_BYTES_AHEAD
-  for array in filter(follows.get, follows):
-    size = math.prod(map(nest.extent, ir.inner_axes(array.axes)))
-    if (nbytes := size * max(array.dtype.itemsize, 4)) <= left:
-      found[array], left = nbytes, left - nbytes
+def _words(nest: ir.Program, access: ir.Access) -> int:
+  size = math.prod(map(nest.extent, ir.inner_axes(set(access.keys()))))
+  return size * ir.ceil_div(access.array.dtype.itemsize, 4)
+
+
+def _streams(nest: ir.Program, loop: ir.For, words: int) -> list[ir.Access]:
+  """Returns the reads to make early, which take at most `words` a step."""
+  found = []
+  for x in {x: 0 for op in ir.leaves(loop.body) for x in op.operands}:
+    if x.array.is_private or nest.writers[x.array] or not x.follows(loop.axis):
+      continue
+    keys = set(x.keys())
+    if any(isinstance(key, ir.Offset) for key in keys):
+      continue
+    if ir.loop_axes(keys) == (loop.axis,) and _words(nest, x) <= words:
+      found.append(x)
+      words -= _words(nest, x)
   return found
 
 
-def _clamped(axis: ir.LoopAxis, ahead: int) -> list[ir.Op]:
-  """Returns what computes the step `ahead` steps later, or else the last."""
-  early, last, result = (
-    ir.Array(I64, (), name=f"{axis}_{x}").whole()
-    for x in ("early", "last", "load")
-  )
-  index = ir.Index.of(axis, 1, -ahead if axis.reverse else ahead)
-  return [
-    ir.Iota.of((), early, index=index),
-    ir.Constant.of((), last, value=0 if axis.reverse else axis.size - 1),
-    ir.Elementwise.of(
-      (), result, early, last, function="max" if axis.reverse else "min"
-    ),
-  ]
+class _Stream:
+  """The registers in which one read's elements wait."""
+
+  def __init__(
+    self, read: ir.Access, batch: int, threaded: Sequence[ir.Axis]
+  ) -> None:
+    self._read, self._threaded = read, threaded
+    self._own = ir.inner_axes(dict.fromkeys(read.keys()))
+    self._slots = ir.SlotAxis(batch, "slot")
+    axes, array = (*self._own, self._slots), read.array
+    self._next, self._now = (
+      ir.Array(array.dtype, axes, name=f"{array}_{x}") for x in ("next", "now")
+    )
+
+  def _at(self, array: ir.Array, step: ir.Axis) -> ir.Access:
+    return array.whole().substituted({self._slots: ir.Index.of(step)})
+
+  def _copy(self, to: ir.Access, source: ir.Access) -> ir.Op | ir.Scope:
+    item: ir.Op | ir.Scope = ir.copy(to, source, self._own)
+    for x in reversed([x for x in self._own if x not in self._threaded]):
+      item = ir.For((item,), x, unroll=x.size)
+    return item
+
+  def now(self, step: ir.Axis) -> ir.Access:
+    return self._at(self._now, step)
+
+  def take(self, slot: ir.Axis) -> ir.Op | ir.Scope:
+    return self._copy(self.now(slot), self._at(self._next, slot))
+
+  def load(
+    self, slot: ir.Axis, axis: ir.Axis, step: ir.Index
+  ) -> ir.Op | ir.Scope:
+    source = self._read.substituted({axis: step})
+    return self._copy(self._at(self._next, slot), source)
+
+
+def _loads(
+  streams: Iterable[_Stream], axis: ir.LoopAxis, count: int, ahead: int | None
+) -> ir.For:
+  """Loads `count` steps, from `ahead` after this one, or else the first."""
+  slot, sign = ir.Axis(count, "a"), -1 if axis.reverse else 1
+  step = ir.Index.of(slot, sign, (axis.size - 1) * axis.reverse)
+  if ahead is not None:
+    step = ir.Index(((axis, 1), (slot, sign)), sign * ahead)
+  body = tuple(x.load(slot, axis, step) for x in streams)
+  return ir.For(body, slot, unroll=count)
 
 
 def _pipelined(
   nest: ir.Program, loop: ir.For, threaded: Sequence[ir.Axis]
 ) -> Iterator[ir.Scope]:
-  axis, streams = loop.axis, _streams(nest, loop)
-  if not streams or not isinstance(axis, ir.LoopAxis):
+  most, words = _MAX_BATCH, _MAX_WORDS
+  if nest.tasks * nest.team >= _MANY_WARPS * WARP or nest.team > 8 * WARP:
+    most, words = _MAX_BATCH_OF_MANY, _MAX_WORDS_OF_MANY
+  # Registers are better spent on weights, and a team's step is long anyway.
+  most = 1 if resident_weights.spilled_words(nest) else most
+  axis, reads = loop.axis, _streams(nest, loop, words)
+  if not reads or not isinstance(axis, ir.LoopAxis):
     yield loop
     return
-  ahead = min(
+  batch = min(
     math.ceil(_LATENCY / cost.of_one_step(nest, loop.body)),
-    _MAX_BYTES_AHEAD // sum(streams.values()),
-    _MAX_STEPS_AHEAD,
+    words // sum(_words(nest, x) for x in reads),
+    most,
     axis.size,
   )
-  first = ir.Axis(ahead, "a")
-  start = (
-    ir.Index.of(first, -1, axis.size - 1)
-    if axis.reverse
-    else ir.Index.of(first)
-  )
-  position = _clamped(axis, ahead)
-  fills, takes, loads, slices = [], [], [], {}
-
-  def for_slice(op: ir.Op) -> ir.Op | ir.Scope:
-    item: ir.Op | ir.Scope = op
-    for x in reversed([x for x in op.axes if x not in threaded]):
-      item = ir.For((item,), x, unroll=x.size)
-    return item
-
-  for array in streams:
-    own, whole = ir.inner_axes(array.axes), array.whole()
-    slots = ir.SlotAxis(ahead, "slot")
-    ring = ir.Array(array.dtype, (*own, slots), name=f"{array}_ring").whole()
-    slices[array] = array.replace(space=ir.Space.PRIVATE, name=f"{array}_now")
-    to, slot = (
-      ring.substituted({slots: ir.Index.of(x)}) for x in (first, axis)
-    )
-    later = whole.substituted({axis: ir.Index.of(ir.Offset(1))})
-    fills.append(for_slice(ir.copy(to, whole.substituted({axis: start}), own)))
-    takes.append(for_slice(ir.copy(slices[array].whole(), slot, own)))
-    loads.append(for_slice(ir.Gather.of(own, slot, later, position[-1].result)))
-  steps = ir.Program(loop.body).redirected(slices).body
-  yield ir.For(tuple(fills), first, unroll=ahead)
-  yield loop.replace(body=(*takes, *position, *loads, *steps), unroll=ahead)
+  streams = {x: _Stream(x, batch, threaded) for x in reads}
+  batches, rest = divmod(axis.size, batch)
+  slot, last_whole = ir.Axis(batch, "a"), (batches - 1) * batch
+  takes = tuple(x.take(slot) for x in streams.values())
+  parts = [(range(0, axis.size, batch), ir.For(takes, slot, unroll=batch))]
+  for steps, count in (
+    (range(0, last_whole, batch), batch),
+    (range(last_whole, last_whole + batch, batch), rest),
+  ):
+    if steps and count:
+      parts.append((steps, _loads(streams.values(), axis, count, batch)))
+  early = (ir.AtSteps((part,), axis, steps) for steps, part in parts)
+  change = lambda x: streams[x].now(axis) if x in streams else x
+  body = ir.substituted(loop.body, lambda op: [op.mapped(change)])
+  yield _loads(streams.values(), axis, batch, None)
+  yield loop.replace(body=(*early, *body), unroll=batch)
 
 
 def lookahead(nest: ir.Program) -> ir.Program:

@@ -206,7 +206,9 @@ class _Scheduler:
       body, lambda x: isinstance(x, ir.Op)
     ):
       if not are_ops:
-        yield from (x for loop in items for x in self._loop(loop, done))
+        for scope in items:
+          is_loop = isinstance(scope, ir.For)
+          yield from self._loop(scope, done) if is_loop else [scope]
         continue
       next_loop = functools.partial(self._next_loop, done=done)
       for header, ops in fusion.fuse(list(items), next_loop):
@@ -256,7 +258,9 @@ def _unrolled(
       if _only_fills_memory(nest, item):
         most = min(most, _MAX_UNROLLED_COPIES)
       is_fixed = nest.is_fixed(item.axis, path)
-      if trips <= most and trips * size <= limit and is_fixed:
+      if isinstance(item.axis, ir.UnrolledAxis):
+        item = item.replace(unroll=trips)
+      elif trips <= most and trips * size <= limit and is_fixed:
         # A short inner loop's counter, and what it indexes, become constants.
         is_inner = len(ir.loop_axes([item.axis])) > 1
         is_short = is_inner and trips <= _MAX_UNROLLED_STEPS

@@ -21,6 +21,8 @@ _MATMUL_SPEED = 4
 # fewer if its test does not wait for a carry.
 BRANCH = 40
 EARLY_BRANCH = 12
+# A GPU's barrier, with the wait for shared memory that follows it.
+_BARRIER = 30
 # These primitives become indices, or nothing at all.
 _FREE = frozenset(
   """may_contract broadcast_in_dim reshape squeeze slice stop_gradient empty
@@ -74,7 +76,8 @@ def of_one_step(nest: ir.Program, body: ir.Body) -> float:
     if isinstance(item, ir.Op):
       total += instructions(item)
       continue
-    trips = 1
+    total += _BARRIER * isinstance(item, ir.Barrier)
+    trips = 1 / item.steps.step if isinstance(item, ir.AtSteps) else 1
     if isinstance(item, ir.For) and not item.has_blocks:
       if ir.loop_axes([item.axis]) != (item.axis,):
         trips = ir.ceil_div(nest.extent(item.axis), item.step)

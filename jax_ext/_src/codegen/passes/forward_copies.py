@@ -74,12 +74,14 @@ def _points(op: ir.Op, array: ir.Array) -> int:
   return ir.volume(x for x in op.axes if x not in ir.loop_axes(array.axes))
 
 
-def _into_result(program: ir.Program, op: ir.Op) -> list[ir.Op] | None:
+def _into_result(
+  program: ir.Program, op: ir.Op, min_size: int
+) -> list[ir.Op] | None:
   """Returns the copies that fill what `op` copies, as copies to its result."""
   (to,), (source,) = op.results, op.operands
   array, writers = source.array, program.writers[source.array]
   size = ir.volume(ir.inner_axes(array.axes))
-  if not array.is_private or size < _MIN_FORWARDED:
+  if not array.is_private or size < min_size:
     return None
   is_along_loop = isinstance(to.array.axes[-1], ir.LoopAxis)
   if program.readers[array] != [op] or is_along_loop:
@@ -100,18 +102,19 @@ def _into_result(program: ir.Program, op: ir.Op) -> list[ir.Op] | None:
   return found
 
 
-def _with_pieces_in_results(program: ir.Program) -> ir.Program:
+def with_pieces_in_results(program: ir.Program, min_size: int) -> ir.Program:
+  """Writes the pieces of an array to the result that is its only reader."""
   replaced: dict[ir.Op, list[ir.Op]] = {}
   for op in program.ops:
     is_to_result = isinstance(op, ir.Copy) and not op.writes[0].is_private
-    if is_to_result and (copies := _into_result(program, op)):
+    if is_to_result and (copies := _into_result(program, op, min_size)):
       replaced[op] = []
       replaced.update(zip(program.writers[op.reads[0]], ([x] for x in copies)))
   if not replaced:
     return program
   body = ir.substituted(program.body, lambda op: replaced.get(op, [op]))
   # A piece may itself be made of pieces.
-  return _with_pieces_in_results(program.replace(body=body))
+  return with_pieces_in_results(program.replace(body=body), min_size)
 
 
 def forward_copies(program: ir.Program) -> ir.Program:
@@ -131,4 +134,4 @@ def forward_copies(program: ir.Program) -> ir.Program:
       removed.add(op)
   if removed:
     program = program.sliced(set(program.ops) - removed).redirected(arrays)
-  return _with_pieces_in_results(program)
+  return with_pieces_in_results(program, _MIN_FORWARDED)

@@ -117,6 +117,10 @@ def _as_matmul(
   return max(choices, key=lambda choice: choice[0])[1] if choices else None
 
 
+def is_matmul(op: ir.Op, options: Options) -> bool:
+  return _as_matmul(op, set(), options) is not None
+
+
 def _stored(program: ir.Program, x: ir.Access) -> tuple[ir.Access, str] | None:
   """Returns the narrow array that `x` widens exactly, and its type's name."""
   for function in "decode", "narrow", "convert":

@@ -1,0 +1,71 @@
+"""Gives each slot of a step's long reduction a thread of a team.
+
+Term `i` goes to slot `i % 16`, and the slots combine by halves, as they do on
+one thread. So the result has the same bits:
+
+    v0[t] = reduce x[t, i]  ->  v1[t] = reduce x[t, 16h+q]
+                                v0[t] = allreduce v1[t]
+"""
+
+from collections.abc import Collection, Mapping
+
+from .. import ir
+from ..passes import widening
+from .operations import Operations
+
+# A thread takes more terms than this in a loop.
+_MAX_UNROLLED = 32
+
+
+def _is_long(op: ir.Op, lanes: Collection[ir.Axis]) -> bool:
+  if not isinstance(op, ir.Reduce) or op.order not in (
+    ir.Order.TREE,
+    ir.Order.ANY,
+  ):
+    return False
+  if len(op.reduced) != 1 or op.reduced[0] in (*lanes, *ir.loop_axes(op.axes)):
+    return False
+  return ir.TREE_WIDTH < op.reduced[0].size <= widening.Limit.EXPENSIVE
+
+
+def _by_slots(
+  op: ir.Op, lanes: Collection[ir.Axis], slots: ir.Axis
+) -> list[ir.Op]:
+  (along,), new = op.reduced, Operations(str(op.result.array))
+  rounds = ir.ceil_div(along.size, slots.size)
+  kind = ir.UnrolledAxis if rounds <= _MAX_UNROLLED else ir.Axis
+  terms = kind(rounds, "h"), slots
+  index = ir.Index(((terms[0], slots.size), (slots, 1)))
+  # The axes that are kept need other threads than the slots have.
+  others = [x for x in ir.inner_axes(op.axes) if x not in (*lanes, along)]
+  rows = {x: ir.Axis(x.size, f"{x}_row") for x in others}
+  places = {x: ir.Index.of(y) for x, y in rows.items()}
+  kept = [rows.get(x, x) for x in op.axes if x is not along]
+  axes = (*kept, *terms)
+  args = [x.substituted({**places, along: index}) for x in op.operands]
+  if along.size % slots.size:
+    term, is_inside = new.clamped(index, terms, along.size)
+    # Past the end, a term or a product of two is the identity.
+    fills = ir.identity(op.combine, op.reads[0].dtype), 1
+    for n, x in enumerate(op.operands):
+      x = new.gather(x.substituted(places), along, term, axes)
+      args[n] = new.where(is_inside, x, fills[n])
+  dtype, how = op.result.array.dtype, dict(combine=op.combine)
+  order = ir.Order.SEQUENCE
+  part = new.add(
+    ir.Reduce, dtype, axes, *args, reduced=terms, order=order, **how
+  )
+  axes = (*kept, slots)
+  total = new.add(ir.AllReduce, dtype, axes, part, reduced=(slots,), **how)
+  return [*new.ops, ir.copy(op.result.substituted(places), total, kept)]
+
+
+def team_reductions(
+  program: ir.Program, lanes: Collection[ir.Axis]
+) -> tuple[ir.Program, Mapping[ir.Axis, int]]:
+  """Returns the program, and the first bit of the slots' threads."""
+  if not (long := {op for op in program.ops if _is_long(op, lanes)}):
+    return program, {}
+  slots = ir.Axis(ir.TREE_WIDTH, "q")
+  rewrite = lambda op: _by_slots(op, lanes, slots) if op in long else [op]
+  return program.rewritten(rewrite), {slots: 0}
