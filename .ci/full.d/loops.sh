@@ -18,6 +18,7 @@ bazel_tests --config=gpu_on_host \
   //tests/scan:scan_accuracy_test_gpu_on_host \
   //tests/scan:scan_memory_test_gpu_on_host \
   //tests/scan:scan_random_test_gpu_on_host \
+  //tests/scan:scan_teams_test_gpu_on_host \
   //tests/scan:while_loop_random_test_gpu_on_host \
   //tests/fused:fused_contract_test_gpu_on_host \
   //tests/fused:fused_order_test_gpu_on_host

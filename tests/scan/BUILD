@@ -37,6 +37,10 @@ _PLATFORMS = {
     "scan_products_test.py": _EVERYWHERE + ["no_native"],
     "while_loop_test.py": _EVERYWHERE + ["no_native"],
     "scan_neighbours_test.py": ["cpu"],
+    "scan_teams_test.py": [
+        "cuda",
+        "gpu_on_host",
+    ],
     "scan_time_chunks_test.py": ["cpu"],
     "scan_libraries_test.py": ["cpu"],
     "scan_optimisations_test.py": ["cpu"],

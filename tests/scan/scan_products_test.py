@@ -71,6 +71,7 @@ class ProductsTest(util.ScanTestCase):
   def test_a_cell(self, level, steps, batch, features, hidden, dtype):
     self.sample_one_in(2)
     sets = test_util.instruction_sets()
+    level *= backend.NAME == "cpu"  # The GPU's code needs FMA.
     with (
       jax.enable_x64(dtype == np.float64),
       test_util.instruction_set(sets[level % len(sets)]),

@@ -1,6 +1,7 @@
 """Loops under JAX's transformations, against `lax.scan` in float64."""
 
 import functools
+from unittest import mock
 
 from absl.testing import parameterized
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ext
+from jax_ext._src.codegen.gpu import plans
 from tests.helpers import test_util
 from tests.scan import util
 
@@ -120,6 +122,8 @@ class TransformTest(util.ScanTestCase):
 
   def test_one_kernel_forward_and_one_more_backward(self):
     f = functools.partial(_cell, jax_ext.scan)
+    # With a team for each lane, a GPU adds the lanes' gradients in one more.
+    self.enter_context(mock.patch.object(plans, "_MIN_TEAM_GAIN", np.inf))
     self.assertEqual(util.kernel_count(f, *self.args), 1)
     self.assertEqual(util.kernel_count(_gradient(f), *self.args), 2)
     self.assertEqual(util.kernel_count(_tangent(f), *self.args), 1)

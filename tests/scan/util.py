@@ -145,6 +145,8 @@ class RandomTestCase(ScanTestCase):
       sets = test_util.instruction_sets()
       self.enter_context(test_util.instruction_set(sets[seed // 2 % len(sets)]))
       self.enter_context(guard_pages.guard_pages(rng.choice(guard_pages.MODES)))
+    elif seed % 3 != 2:
+      self.enter_context(options.overridden(always_spread=True))
     if cores := rng.choice([0, 2, 3, 8]):
       self.enter_context(finely_divided(int(cores)))
     if seed % 2:

@@ -6,21 +6,27 @@ from ..codegen import pipeline
 from ..codegen.errors import Unsupported
 from ..codegen.frontend.loop import Loop
 from ..codegen.frontend.loop import LoopOptions
+from ..codegen.gpu import plans
+from ..codegen.gpu import resident_weights
 from ..codegen.passes import cost
 from ..codegen.passes import lanes
 from ..codegen.passes import matmuls
 from ..codegen.primitives import back_ends
 from ..codegen.target import GPU
+from . import hoisting
 from . import programs
 
 # The elements of a matrix whose product with a carry hides the loop's overhead.
 _LARGE_WEIGHTS = 1 << 17
 # A kernel's call from XLA's loop takes as long as this many instructions.
 _CALL_WORK = 2000
-# Estimates: on a GPU, a launch takes as long as this many of one thread's
-# instructions, and each step of XLA's loop has this many besides reductions.
-_LAUNCH_COST = 1000
+# On a GPU, a launch takes about this long, and each step of XLA's loop has this
+# many besides reductions.
+_LAUNCH_CYCLES = 2500
 _LOOP_LAUNCHES = 4
+# XLA sends the test of a branch or a `while` loop to the host, which takes as
+# long as this many.
+_TEST_LAUNCHES = 6
 # With this many, a GPU has work to do while a thread waits.
 _BUSY_WARPS = 2048
 
@@ -83,39 +89,56 @@ def slower(loop: Loop, *, is_enclosed: bool) -> str | None:
   return None
 
 
-def _has_large_matmuls(program: ir.Program) -> bool:
-  """A matmul that is only large for its many lanes suits threads well."""
-  found = lanes.find(program)
-  for op in matmuls.matmuls(program, options_lib.current(GPU)).ops:
-    if isinstance(op, ir.Matmul):
+def _large_matmuls(program: ir.Program) -> set[ir.Array]:
+  """Returns the results of the products that are too large for one thread."""
+  found, own_lanes = set(), lanes.find(program)
+  for op in program.ops:
+    if matmuls.is_matmul(op, options_lib.current(GPU)):
       axes = ir.inner_axes(op.axes)
-      batch = max((axis.size for axis in axes if axis in found), default=1)
+      # A matmul that is only large for its many lanes suits threads well.
+      batch = max((x.size for x in axes if x in own_lanes), default=1)
       if ir.volume(axes) >= batch * cost.MIN_MATRIX_SIZE:
-        return True
-  return False
+        found.add(op.result.array)
+  return found
+
+
+def _for_gpu(loop: Loop) -> ir.Program:
+  return programs.program(programs.flatten(loop)[0], "cuda")
+
+
+def gpu_hoists(loop: Loop, options: LoopOptions) -> bool:
+  """Whether XLA runs a loop's large products around the GPU's kernel."""
+  if options.is_hoisted or not loop.length or loop.runs_once:
+    return False
+  return bool(_large_matmuls(_for_gpu(loop)))
 
 
 def on_gpu(loop: Loop, options: LoopOptions) -> str | None:
   """Returns why threads cannot or should not take a loop's lanes."""
-  if not loop.length:
+  if gpu_hoists(loop, options):
+    loop = hoisting.Split(programs.without_calls(loop)[0], for_kernel=True).rest
+    if not loop.carries():
+      return "its step has large products, and XLA runs all steps at once"
+  if not loop.length or not (program := _for_gpu(loop)).ops:
     return None
-  program = programs.program(programs.flatten(loop)[0], "cuda")
-  if not program.ops:
-    return None
-  if _has_large_matmuls(program):
-    return "its step has large products, which one thread is too slow for"
+  held = resident_weights.products(program, lanes.find(program))
+  held = held if program.carries else []
+  if _large_matmuls(program) - {x.op.result.array for x in held}:
+    return "its step has large products, whose operands change at every step"
   cause = f"{tie}, so " if (tie := lanes.tie(program)) else ""
   try:
     pipeline.loop_on_gpu(program)
   except Unsupported as why:
     return f"{cause}{why}"
   nest = pipeline.loop_nests_on_gpu(program)[0]
-  step = cost.of_one_step(nest, nest.body)
   launches = _LOOP_LAUNCHES + 1 + sum(bool(op.reduced) for op in program.ops)
-  idle = nest.tasks < _BUSY_WARPS and program.carries
-  if not options.implementation and idle and step > _LAUNCH_COST * launches:
-    return (
-      f"{cause}a lane's step takes about {step:.0f} instructions on one "
-      "thread, and XLA spreads those over many"
-    )
+  launches += _TEST_LAUNCHES * len(program.conditionals)
+  # XLA's kernels gain on idle threads, and on a team's repeated work.
+  may_lose = nest.tasks < _BUSY_WARPS or plans.has_teams(nest)
+  if not options.implementation and may_lose and program.carries:
+    if (step := plans.cycles(nest)) > _LAUNCH_CYCLES * launches:
+      return (
+        f"{cause}a step would take about {step:.0f} cycles, and XLA spreads it "
+        "over more threads"
+      )
   return back_ends.gpu_declines(program, options, is_region=False)

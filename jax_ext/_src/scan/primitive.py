@@ -125,7 +125,17 @@ def hoists(loop: Loop, target: kernels.Target) -> bool:
 
 def _hoisted(loop: Loop, unroll: int, *operands: Any) -> list[Any]:
   flat, consts = programs.without_calls(loop)
-  return hoisting.run(flat, unroll, *consts, *operands)
+  run = lambda rest, args: reference.run(rest, unroll, *args)
+  return hoisting.Split(flat).run(run, [*consts, *operands])
+
+
+def _around_kernel(
+  loop: Loop, options: loop_lib.LoopOptions, *operands: Any
+) -> list[Any]:
+  flat, consts = programs.without_calls(loop)
+  inner = dataclasses.replace(options, is_hoisted=True)
+  run = lambda rest, args: bind(rest, inner, args)
+  return hoisting.Split(flat, for_kernel=True).run(run, [*consts, *operands])
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
@@ -133,14 +143,16 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
   target = kernels.Target.of(ctx)
   choice = choose(loop, options, target)
   kernel = choice.kernel
-  if log.is_recording():
+  if log.is_recording() and not options.is_hoisted:
     log.record(summary(loop, options, choice, compat.user_line(None)))
   function: Callable[..., Any] = functools.partial(
     _hoisted if not kernel and hoists(loop, target) else reference.run,
     loop,
     options.unroll,
   )
-  if kernel and loop.length:
+  if kernel and kernel.name == "gpu" and declines.gpu_hoists(loop, options):
+    function = functools.partial(_around_kernel, loop, options)
+  elif kernel and loop.length:
     function = functools.partial(_run_kernel, ctx, kernel, loop, options)
     function = partitioning.without_explicit_axes(function, ctx.avals_out)
   elif target.platforms not in (("cpu",), ("cuda",)) and not target.for_export:

@@ -18,11 +18,13 @@ from ..codegen.frontend.loop import Loop
 from ..codegen.frontend.loop import loop_of
 from ..codegen.frontend.loop import LoopOptions
 from ..codegen.frontend.loop import scan_p
+from ..codegen.gpu import plans
 from ..codegen.passes import lanes as lanes_lib
 from ..codegen.primitives import back_ends
 from ..explain import counted
 from ..lax_utils import kernels
 from ..lax_utils.phases import pick
+from . import declines
 from . import hoisting
 from . import log
 from . import marks
@@ -67,19 +69,24 @@ def _bytes(size: int) -> str:
   return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size} bytes"
 
 
-def _on_gpu(loop: Loop) -> Iterator[str]:
+def _on_gpu(loop: Loop, options: LoopOptions) -> Iterator[str]:
+  if declines.gpu_hoists(loop, options):
+    split = hoisting.Split(programs.without_calls(loop)[0], for_kernel=True)
+    loop = split.rest
+    yield from _hoisted(split)
   program = programs.program(programs.flatten(loop)[0], "cuda")
   if program.ops:
     nest, *later = pipeline.loop_nests_on_gpu(program)
     threaded = (x.axis for x in nest.loops if isinstance(x, ir.ThreadFor))
     lanes = " x ".join(str(axis.size) for axis in threaded)
     line = f"lanes: {lanes or 'none'}, in {counted(nest.tasks, 'warp')}"
+    if plans.has_teams(nest):
+      line = f"lanes: {nest.tasks}, each on {nest.team} threads"
     yield line + "; sums across them end in a later kernel" * bool(later)
 
 
-def _hoisted(loop: Loop) -> Iterator[str]:
-  flat, _ = programs.without_calls(loop)
-  before, after = hoisting.parts(flat).products()
+def _hoisted(split: hoisting.Split) -> Iterator[str]:
+  before, after = split.products()
   if before or after:
     yield f"large products hoisted: {before} before the loop, {after} after it"
 
@@ -155,9 +162,9 @@ def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
   details = list(report.details)
   if choice.kernel and loop.length:
     is_gpu = choice.kernel.name == "gpu"
-    details += _on_gpu(loop) if is_gpu else _on_cpu(loop, options)
+    details += _on_gpu(loop, options) if is_gpu else _on_cpu(loop, options)
   elif primitive.hoists(loop, target):
-    details += _hoisted(loop)
+    details += _hoisted(hoisting.Split(programs.without_calls(loop)[0]))
   if saved := pick(jaxprs.types(eqn.outvars), [x.saved for x in loop.results]):
     details.append(_saved(saved))
   return dataclasses.replace(report, details=tuple(details))
