@@ -25,7 +25,7 @@ def _planted(fault, backend="cpu"):
     return jnp.sin(x) if implementation == "xla" else fault(jnp.sin(x))
 
   ones = lambda: (np.ones(3, np.float32),)
-  return cases.Case("planted", {"cpu": backend}, function, ones)
+  return cases.Case("planted", {backend: "cpu"}, function, ones)
 
 
 def _raise(y):
@@ -84,7 +84,7 @@ class CheckTest(test_util.TestCase):
       function = lambda *a, f=case.function: f(*a, implementation="xla")
       report = jax_ext.explain(function, *case.arguments())
       offered = {name for op in report.ops for name in op.declined}
-      self.assertEqual(offered, set(case.backends.values()), case.name)
+      self.assertEqual(offered, set(case.backends), case.name)
 
 
 if __name__ == "__main__":

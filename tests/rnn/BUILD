@@ -35,6 +35,19 @@ jax_ext_test(
 )
 
 jax_ext_test(
+    name = "gpu_test",
+    platforms = [
+        "cuda",
+        "gpu_on_host",
+    ],
+    deps = [
+        ":contract",
+        "//jax_ext",
+        "//tests/codegen:support",
+    ],
+)
+
+jax_ext_test(
     name = "streaming_test",
     deps = [
         ":contract",

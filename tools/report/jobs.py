@@ -12,6 +12,7 @@ _FIRST = (
   "scan_cases_test",
   "fused_contract_test",
   "contract_test",
+  "gpu_test",
   "nn_functions_test",
   "matmul_test",
 )

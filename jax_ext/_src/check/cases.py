@@ -17,8 +17,8 @@ from ... import scan
 from ... import while_loop
 from ...fused import fused
 
-_RNN = {"cpu": "cpu", "cuda": "cudnn", "rocm": "miopen"}
-_GENERATED = {"cpu": "cpu", "cuda": "gpu"}
+_GENERATED = {"cpu": "cpu", "gpu": "cuda"}
+_RNN = _GENERATED | {"cudnn": "cuda", "miopen": "rocm"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Case:
 
   Attributes:
     name: What the table calls it.
-    backends: The fast back end on each platform that has one.
+    backends: The platform of each fast back end.
     function: Takes the arguments and `implementation=`.
     arguments: Makes them. Every float among them gets a gradient.
     tolerance: The error allowed, relative to an array's largest value.
@@ -197,7 +197,7 @@ CASES = (
   ),
   Case(
     "hopper.matmul",
-    {"cuda": "gpu"},
+    {"gpu": "cuda"},
     hopper.matmul,
     lambda: tuple(
       _normal(*s, dtype=jnp.bfloat16) for s in ((200, 328), (328, 264))

@@ -66,7 +66,7 @@ def check() -> int:
   by_backend = collections.defaultdict(set)
   for platform, device in devices:
     for case in cases.CASES:
-      if backend := case.backends.get(platform):
+      for backend in (k for k, v in case.backends.items() if v == platform):
         status, detail = compare.compare(case, backend, device)
         counts[status] += 1
         by_backend[backend].add(status)

@@ -102,18 +102,19 @@ def _reference_jvp(
 
 def _likely(call: Call, primals: Sequence[Any]) -> list[Kernel]:
   """Returns the kernels to save residuals for. Others would make them again."""
-  candidates = call.candidates()
+  target = kernels.Target.for_arrays(primals)
+  candidates, platforms = call.candidates(target), target.platforms
   # Unless a jit around the whole gradient removes them, the fillers of the
   # kernels that do not run take memory.
-  platforms = kernels.Target.for_arrays(primals).platforms
   here = [k for k in candidates if k.platform in (*platforms, None)]
   if not any(isinstance(x, jax.core.Tracer) for x in primals):
     return here[:1]
   # A tracer does not tell its device, but a machine with no GPU has no choice.
-  is_certain = here and not (
-    here[0].declines_default or here[0].declines_device
+  if platforms != ("cpu",) or not here:
+    return candidates
+  return (
+    here if here[0].declines_default or here[0].declines_device else here[:1]
   )
-  return here[:1] if platforms == ("cpu",) and is_certain else candidates
 
 
 def _native_jvp(
@@ -164,7 +165,7 @@ def forward_jvp(
   higher derivatives come from the reference, through the call's operands.
   """
   call, active = phase.call, _active(tangents)
-  candidates = call.candidates()
+  candidates = call.candidates(kernels.Target.for_arrays(primals))
   if not candidates:
     # Here and not at lowering: under grad, the results may be dead by then.
     call.refuse_named_kernel()

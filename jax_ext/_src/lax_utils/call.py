@@ -173,13 +173,31 @@ class Call:
       return "a dimension is symbolic"
     return kernel.declines and self.apply(kernel.declines, self.operands)
 
-  def candidates(self) -> list[Kernel]:
+  def candidates(self, likely: kernels.Target) -> list[Kernel]:
     """Returns the kernels that may run, depending on the platform."""
-    return [
-      kernel
-      for kernel in self.op.kernels
-      if kernel.allowed_by(self.implementation) and not self.declines(kernel)
-    ]
+    allowed = [x for x in self.op.kernels if x.allowed_by(self.implementation)]
+    rivals = [x for x in allowed if x.platform in likely.platforms]
+    if len(rivals) > 1 and self.implementation is None:
+      # Asking the others could start a vendor's library to no purpose.
+      takes = lambda x: (
+        not (
+          self.declines(x)
+          or self._declines_default(x, likely.device, mapped=False)
+          or (x.declines_device and x.declines_device(likely.device))
+        )
+      )
+      first = next(filter(takes, rivals), None)
+      allowed = [x for x in allowed if x is first or x not in rivals]
+    return [kernel for kernel in allowed if not self.declines(kernel)]
+
+  def _declines_default(
+    self, kernel: Kernel, device: jax.Device | None, *, mapped: bool
+  ) -> str | None:
+    if not kernel.declines_default:
+      return None
+    extra = self.context(kernel, device, self.operands)
+    rule = functools.partial(kernel.declines_default, mapped=mapped, **extra)
+    return self.apply(rule, self.operands)
 
   def refuse_named_kernel(self) -> None:
     """Raises if `implementation` names a kernel that declines the operands."""
@@ -190,20 +208,13 @@ class Call:
   def choose(
     self, target: kernels.Target, mapped: bool = False
   ) -> kernels.Choice:
-    def declines_default(kernel: Kernel) -> str | None:
-      if not kernel.declines_default:
-        return None
-      extra = self.context(kernel, target.device, self.operands)
-      rule = functools.partial(kernel.declines_default, mapped=mapped, **extra)
-      return self.apply(rule, self.operands)
-
     return kernels.choose(
       self.op.name,
       self.op.kernels,
       self.implementation,
       target,
       self.declines,
-      declines_default,
+      lambda x: self._declines_default(x, target.device, mapped=mapped),
     )
 
 

@@ -234,6 +234,8 @@ def choose(
     if kernel.platform is None:
       if kernel.allowed_by(implementation) and not declines(kernel):
         chosen = chosen or kernel
+    elif chosen and chosen.platform == kernel.platform and not implementation:
+      continue  # Asking it could start a vendor's library.
     elif reason := objection(kernel):
       declined[kernel.name] = reason
     elif chosen is None:

@@ -8,7 +8,8 @@ from . import xla
 
 KERNELS = (
   cpu.KERNEL,
-  generated.KERNEL,
+  generated.CPU,
+  generated.GPU,
   gpu.kernel(vendor.CUDNN),
   gpu.kernel(vendor.MIOPEN),
   xla.KERNEL,

@@ -1,6 +1,6 @@
-"""The "cpu" back end where jaxlib_ext is absent.
+"""The "gpu" back end, and the "cpu" one where jaxlib_ext is absent.
 
-It is the "xla" back end with a generated kernel for each loop. The products
+Each is the "xla" back end with a generated kernel for each loop. The products
 that cover all steps at once stay with XLA.
 """
 
@@ -11,12 +11,18 @@ import importlib
 from typing import Any
 
 from ... import native
+from ...lax_utils.kernels import Kernel
+from .. import layout
 from ..spec import Inputs
 from ..spec import Spec
 from . import xla
 
 # Over fewer steps, packing the weights costs more than the kernel gains.
 _MIN_STEPS = 4
+# On a GPU, a block keeps a layer's recurrent weights for one row of the batch.
+_MAX_HIDDEN = 128
+# Past this many multiply-adds in a step, one product for all rows is faster.
+_MAX_GPU_PRODUCT = 1 << 25
 
 
 def _generator(module: str) -> Any:
@@ -30,32 +36,70 @@ def with_kernels(function: Callable[[], Any], back_end: str | None) -> Any:
   return rewrite.call(function, rewrite.Request("rnn", back_end))
 
 
-def _on_cpu(function: Any, *args: Any, **params: Any) -> Any:
-  return with_kernels(functools.partial(function, *args, **params), "cpu")
+def _on(back_end: str, function: Any, *args: Any, **params: Any) -> Any:
+  return with_kernels(functools.partial(function, *args, **params), back_end)
 
 
-def _declines(inputs: Inputs, *, spec: Spec) -> str | None:
+def _cpu_declines(inputs: Inputs, *, spec: Spec) -> str | None:
   del inputs, spec
   if native.is_loaded("cpu"):
     return "the native kernels are faster"
   return _generator("codegen.cpu.host").unavailable()
 
 
-def _declines_default(inputs: Inputs, *, spec: Spec, mapped: bool) -> Any:
+def _cpu_declines_default(inputs: Inputs, *, spec: Spec, mapped: bool) -> Any:
   del mapped
   if spec.batch_and_steps(inputs.x)[1] < _MIN_STEPS:
     return f"without jaxlib_ext, XLA is as fast below {_MIN_STEPS} steps"
   return None
 
 
-KERNEL = dataclasses.replace(
-  xla.KERNEL,
-  name="cpu",
+def _gpu_declines(inputs: Inputs, *, spec: Spec) -> str | None:
+  del spec
+  if layout.is_packed(inputs):
+    return "the weights are packed for a CPU"
+  size = (inputs.h if inputs.c is None else inputs.c).shape[-1]
+  # A projection is one more matrix, and float64 takes two registers.
+  is_heavy = (
+    inputs.weights[0].weight_hr is not None or inputs.h.dtype.itemsize > 4
+  )
+  if size > (most := _MAX_HIDDEN // (1 + is_heavy)):
+    return f"a multiprocessor holds the weights of {most} units, not of {size}"
+  return _generator("codegen.llvm.machine").unavailable()
+
+
+def _gpu_declines_default(inputs: Inputs, *, spec: Spec, mapped: bool) -> Any:
+  del mapped
+  batch, steps = spec.batch_and_steps(inputs.x)
+  if steps < _MIN_STEPS:
+    return f"below {_MIN_STEPS} steps, loading the weights takes too long"
+  if batch * inputs.weights[0].weight_hh.size > _MAX_GPU_PRODUCT:
+    return f"at a batch of {batch}, tensor cores are faster"
+  return None
+
+
+def _kernel(name: str, **fields: Any) -> Kernel:
+  return dataclasses.replace(
+    xla.KERNEL,
+    name=name,
+    forward=functools.partial(_on, name, xla.KERNEL.forward),
+    save=functools.partial(_on, name, xla.KERNEL.save),
+    backward=functools.partial(_on, name, xla.KERNEL.backward),
+    vectorised=True,
+    **fields,
+  )
+
+
+CPU = _kernel(
+  "cpu",
   platform="cpu",
-  forward=functools.partial(_on_cpu, xla.KERNEL.forward),
-  save=functools.partial(_on_cpu, xla.KERNEL.save),
-  backward=functools.partial(_on_cpu, xla.KERNEL.backward),
-  declines=_declines,
-  declines_default=_declines_default,
-  vectorised=True,
+  declines=_cpu_declines,
+  declines_default=_cpu_declines_default,
+)
+GPU = _kernel(
+  "gpu",
+  platform="cuda",
+  declines=_gpu_declines,
+  declines_default=_gpu_declines_default,
+  declines_device=lambda x: _generator("codegen.gpu.call").declines_device(x),
 )
