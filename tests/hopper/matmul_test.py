@@ -261,6 +261,17 @@ class ArgumentsTest(test_util.TestCase):
     with self.assertRaisesRegex(ValueError, "it runs on cuda, not on cpu"):
       hopper.matmul(a, a, implementation="gpu")
 
+  @parameterized.product(
+    a_dtype=reference.INT8, b_dtype=reference.INT8, depth=(0, 3, 1025, 9000)
+  )
+  def test_bytes_multiply_exactly_as_floats(self, a_dtype, b_dtype, depth):
+    def extreme(dtype, *shape):
+      end = max(np.iinfo(dtype).min, np.iinfo(dtype).max, key=abs)
+      return (end - np.sign(end) * (self.rng.random(shape) < 0.01)).astype(dtype)
+
+    a, b = extreme(a_dtype, 3, depth), extreme(b_dtype, depth, 5)
+    self.assert_close(reference._by_floats(a, b), np.int64(a) @ np.int64(b))
+
   def test_names_the_jax_that_the_kernel_needs(self):
     a = np.ones((2, 2), BF16)
     reason = backend.KERNEL.declines(

@@ -267,6 +267,14 @@ class MakePrimTest(test_util.TestCase):
       with self.assertRaisesRegex(ValueError, "layer: .*too few rows"):
         jax.jit(function)(_X[:2], _W)
 
+  def test_kernels_after_the_chosen_one_are_not_asked(self):
+    def fail(*_):
+      raise AssertionError("This might have started a library.")
+
+    later = dataclasses.replace(_KERNEL, name="later", declines=fail)
+    op = make_prim("two", _layer, kernels=[_KERNEL, later])
+    self.assert_runs_on("fast", _grad(op), _X, _W)
+
   def test_unproven_kernel_warns_once_and_runs_by_name(self):
     kernel = dataclasses.replace(_KERNEL, automatic=False)
     op = make_prim("unproven", _layer, kernels=[kernel])

@@ -1,6 +1,7 @@
 """prims.prepare_softmax_online against NumPy in float64."""
 
 import functools
+from unittest import mock
 
 from absl.testing import parameterized
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ext import prims
+from jax_ext._src.prims import softmax_kernels
 from tests.helpers import test_util
 from tests.prims import util
 
@@ -65,6 +67,19 @@ class OnlineSoftmaxTest(util.TestCase):
         self.assert_close(result[0], maximum)
         self.assert_close(result[1], total, rtol=rtol)
         self.assert_close(result[2], gradient, rtol=rtol, atol=rtol)
+
+  @parameterized.parameters(test_util.seeds(4))
+  def test_columns_in_blocks(self, seed):
+    if not util.GENERATED:
+      self.skipTest("Tests the generated kernel.")
+    rng = np.random.default_rng(seed)
+    x = rng.normal(0, 9, rng.integers([1, 33, 2], [4, 99, 50])).astype("f4")
+    x[rng.random(x.shape) < 0.1], x[0, 5, 0], x[0, :, 1] = -INF, np.nan, -INF
+    least = {k: (1, v[1], 1) for k, v in softmax_kernels._MIN_IN_BLOCKS.items()}
+    self.enter_context(mock.patch.dict(softmax_kernels._MIN_IN_BLOCKS, least))
+    expected = test_util.jit_oracle(prepare("xla", 1))(x)
+    for result in self.results(*util.GENERATED, prepare(*util.GENERATED, 1), x):
+      self.assert_close(result, expected, rtol=2e-6)
 
   @parameterized.product(
     implementation=util.BACK_ENDS, axis=(0, 1), length=(3, 4098, 66000)

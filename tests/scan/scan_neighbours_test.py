@@ -82,12 +82,12 @@ def _large_equations(function, *args):
 
 
 class NeighboursTest(util.RandomTestCase):
-  def compare(self, function, *args, transform=lambda f: f):
+  def compare(self, function, *args, transform=lambda f: f, tolerance=2e-5):
     ours = transform(util.fuse_loops(function, strict=True))
     actual = jax.block_until_ready(jax.jit(ours)(*args))
     with jax.enable_x64():
       expected = test_util.jit_oracle(transform(function))(*util.widened(args))
-    self.assert_near(actual, expected, 2e-5)
+    self.assert_near(actual, expected, tolerance)
 
   @parameterized.parameters(test_util.seeds(16, quick=8))
   def test_random_programs(self, seed):
@@ -100,7 +100,10 @@ class NeighboursTest(util.RandomTestCase):
       return lambda *args: (f(*args), jax.grad(loss, (0, 1, 2))(*args))
 
     function = functools.partial(_random_program, seed)
-    self.compare(function, *args, transform=with_gradients)
+    # Some programs amplify float32's rounding a thousandfold, in plain JAX too.
+    with jax.enable_x64():
+      args = util.widened(args)
+      self.compare(function, *args, transform=with_gradients, tolerance=1e-11)
 
   def test_no_loss_and_no_cotangent_is_stored(self):
     args = self.normal(2, 3, 50, 16)

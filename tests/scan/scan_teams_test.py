@@ -149,6 +149,22 @@ class TeamsTest(util.RandomTestCase):
     u[-1] = h[-1] = np.inf
     self.check(run, u, h)
 
+  @parameterized.parameters(10_000, 10**7)
+  def test_a_weights_gradient_takes_each_steps_sum_whole(self, most):
+    """Every second step's rows cancel, and would swallow the total so far."""
+    self.enter_context(mock.patch.object(hoisting, "_MAX_TERMS", most))
+    xs = np.zeros((6, 40, 64), "f")
+    xs[::2] = self.rng.integers(-9, 9, xs[::2].shape)
+    xs[1::2, 0], xs[1::2, -1] = 2.0**40, -(2.0**40)
+    weights = np.arange(64, dtype="f") % 7
+
+    def loss(w):
+      step = lambda h, x: (x @ w + h @ np.zeros((64, 64), "f"),) * 2
+      return (util.scan(step, xs[0], xs)[1] * weights).sum()
+
+    gradient = jax.jit(jax.grad(loss))(jnp.zeros((64, 64)))
+    self.assert_close(gradient, np.outer(xs[::2].sum((0, 1)), weights))
+
   def test_each_member_of_an_ensemble_has_its_own_weights(self):
     def function(scan, u, h):
       return scan(lambda h, _: (jnp.tanh(h @ u / 8),) * 2, h, length=4)
@@ -160,7 +176,8 @@ class TeamsTest(util.RandomTestCase):
       mapped, self.normal(3, 40, 40), self.normal(3, 40)
     )
 
-  def test_lanes_that_an_any_ties_together(self):
+  @parameterized.parameters(1024, 1500)
+  def test_lanes_that_an_any_ties_together(self, size):
     def function(while_loop, x):
       def step(state):
         x, count, table = state
@@ -171,7 +188,7 @@ class TeamsTest(util.RandomTestCase):
       first = x, np.int32(0), jnp.zeros((len(x), 20))
       return while_loop(lambda s: (s[0] > 1).any(), step, first)
 
-    teams, x = self.teams(), np.exp(self.normal(1500))
+    teams, x = self.teams(), np.exp(self.normal(size))
     actual = jax.jit(functools.partial(function, util.while_loop))(x)
     self.assert_close(actual, function(lax.while_loop, x))
     self.assertEqual(set(teams), {True})

@@ -1,4 +1,7 @@
-"""Times GPU RNN training beside a scan, Flax, JAX's LSTM and PyTorch."""
+"""Times GPU RNN training beside a scan, Flax, JAX's LSTM and PyTorch.
+
+"jax_ext" is the default back end. The vendor's library and XLA are timed too.
+"""
 
 import argparse
 import dataclasses
@@ -18,10 +21,11 @@ from tools.benchmarks import rnn_models
 from tools.benchmarks import timing
 from tools.benchmarks.rnn_models import Case
 
-_OURS, _LEAN = "jax_ext", "jax_ext on XLA"
+_OURS, _VENDOR, _LEAN = "jax_ext", "On the library", "On XLA"
 # Batch, steps, features, hidden size, layers.
 _SHAPES = {
   "rl": (32, 128, 64, 64, 1),
+  "small": (32, 128, 128, 128, 1),
   "speech": (16, 200, 256, 256, 2),
   "lm": (64, 50, 512, 512, 2),
   "long": (64, 500, 256, 512, 3),
@@ -54,15 +58,17 @@ def measure(
 ) -> dict[str, float]:
   """Returns each framework's seconds for a forward and a backward pass."""
 
-  def ours(name: str) -> tuple[rnn_models.Model, Any]:
+  def ours(name: str | None) -> tuple[rnn_models.Model, Any]:
     run = lambda params, x: rnn.apply(params, x, implementation=name)[0]
     return run, case.params(dtype=args.dtype)
 
   x = case.x().astype(args.dtype)
-  models = {_OURS: ours(_BACKENDS[platform]), _LEAN: ours("xla")}
+  names = {_OURS: None, _VENDOR: _BACKENDS[platform], _LEAN: "xla"}
+  models = {key: ours(name) for key, name in names.items()}
   # A fast wrong answer would not count. Both sides may round to TF32.
-  got, want = (np.float32(jax.jit(f)(w, x)) for f, w in models.values())
-  np.testing.assert_allclose(got, want, atol=5e-3 if x.itemsize > 2 else 5e-2)
+  *others, want = (np.float32(jax.jit(f)(w, x)) for f, w in models.values())
+  for got in others:
+    np.testing.assert_allclose(got, want, atol=5e-3 if x.itemsize > 2 else 5e-2)
   if not args.alone:
     models["scan"] = rnn_models.hoisted_scan(case)
     if importlib.util.find_spec("flax"):
@@ -107,7 +113,7 @@ def main() -> None:
     peer = timing.Peer(args.peer_python, script)
 
   platform = jax_ext.explain(lambda: None).platform
-  rows = [["Case", _OURS, _LEAN, *_TARGETS]]
+  rows = [["Case", _OURS, _VENDOR, _LEAN, *_TARGETS]]
   for shape in args.shapes:
     for cell in ("lstm", "gru"):
       case = Case(cell, *_SHAPES[shape])
@@ -115,8 +121,7 @@ def main() -> None:
       rows.append(
         [
           f"{shape} {cell.upper()}",
-          timing.milliseconds(seconds[_OURS]),
-          timing.milliseconds(seconds[_LEAN]),
+          *(timing.milliseconds(seconds[x]) for x in (_OURS, _VENDOR, _LEAN)),
           *(_beside(seconds, name) for name in _TARGETS),
         ]
       )

@@ -111,9 +111,10 @@ def variants(case: Case, *, training: bool) -> Iterator[Variant]:
     rewrites["checkpoint"] = functools.partial(
       jax.checkpoint, prevent_cse=False
     )
+  on_cpu = jax.default_backend() == "cpu"
   for count in range(len(rewrites) + 1):
     for chosen in itertools.combinations(rewrites, count):
       scan = _scan_with([rewrites[x] for x in chosen])
-      for flags, options in _FLAGS.items():
+      for flags, options in _FLAGS.items() if on_cpu else [("", {})]:
         if name := ", ".join(filter(None, [*chosen, flags])):
           yield Variant(name, scan, options)

@@ -73,15 +73,17 @@ def plan(platform: str, root: pathlib.Path, peer: str | None) -> list[Job]:
   rest = [x for x in files if x not in first]
   rest.sort(key=lambda file: file.stem == _LAST)
   peers = ["--peer_python", peer] if peer else []
-  timings = [_benchmark("gpu --shapes rl speech lm", *peers)]
+  timings = [_benchmark("gpu --shapes rl small speech lm", *peers)]
   later = [_benchmark("gpu --shapes long large", *peers)]
   if platform != "rocm":
     timings += [
       _benchmark("scan --without_unroll"),
-      _benchmark("fused --sizes 4096"),
+      # A smaller region takes a GPU less time than Python takes to call it.
+      _benchmark(f"fused --sizes {8192 if platform == 'cuda' else 4096}"),
     ]
   if platform == "cuda":
-    later += [_benchmark("matmul")] + [
+    later += map(_benchmark, ["matmul", "control", "prims"])
+    later += [
       _benchmark(
         f"gpu --shapes rl speech --alone --dtype {dtype}",
         JAX_EXT_CUDNN_ALGORITHM=algorithm,

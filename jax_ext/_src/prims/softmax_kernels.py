@@ -22,9 +22,13 @@ _SEGMENT = 1 << 16
 # Columns go in blocks of as many rows as L1 has ways, since the rows may all
 # map to one set.
 _BLOCK_ROWS = 8
-# Fewer columns than the first number cannot keep the threads busy. Fewer
-# elements than the second are read a second time from the cache.
-_MIN_IN_BLOCKS = {"cpu": (256, 1 << 20), "gpu": (1 << 14, 1 << 23)}
+_GPU_SEGMENTS = 4
+# Blocks need enough columns to keep the threads busy, more rows than one block
+# in each segment, and more elements than the cache holds for a second pass.
+_MIN_IN_BLOCKS = {
+  "cpu": (256, _BLOCK_ROWS, 1 << 20),
+  "gpu": (1 << 14, _BLOCK_ROWS * _GPU_SEGMENTS, 1 << 23),
+}
 
 
 def axes_around(rank: int, axis: int) -> str:
@@ -86,10 +90,14 @@ def _save(back_end: Kernel, x: jax.Array, *, axis: int) -> tuple[Any, Any]:
   """Also returns the maximum and the sum before rounding to x's dtype."""
   outer, length = math.prod(x.shape[:axis]), x.shape[axis]
   columns, on_cpu = math.prod(x.shape[axis + 1 :]), back_end.name == "cpu"
-  least_columns, least_size = _MIN_IN_BLOCKS[back_end.name]
+  least_columns, least_rows, least_size = _MIN_IN_BLOCKS[back_end.name]
   in_blocks = (
-    columns >= least_columns and length > _BLOCK_ROWS and x.size >= least_size
+    columns >= least_columns and length > least_rows and x.size >= least_size
   )
+
+  # On a GPU, segments of the columns make more threads.
+  segments = math.gcd(length, _GPU_SEGMENTS) if in_blocks and not on_cpu else 1
+  outer, length = outer * segments, length // segments
 
   def function(x: jax.Array) -> list[jax.Array]:
     x = windows.widened(x)
@@ -104,6 +112,9 @@ def _save(back_end: Kernel, x: jax.Array, *, axis: int) -> tuple[Any, Any]:
   flat = Function(function, x.reshape(outer, length, columns)).run(
     back_end, "prepare_softmax_online", is_region=not in_blocks
   )
+  if segments > 1:
+    maxima, totals = (y.reshape(-1, segments, columns).mT for y in flat)
+    flat = _merged([(maxima, totals)])
   wide = [y.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]) for y in flat]
   return tuple(y.astype(x.dtype) for y in wide), tuple(wide)
 

@@ -231,11 +231,16 @@ class DoubleSuite(OnDouble, test_util.TestCase):
     with self.assertRaisesRegex(ValueError, r"2\^31 elements"):
       jax_ext.explain(self.apply, params, x)
 
-  def test_none_takes_it_or_says_how_to_opt_in(self):
+  def test_none_takes_it_where_it_is_faster_or_says_how_to_opt_in(self):
     diagnostics.warn_once.cache_clear()
     name, args = self.vendor.name, self.network(steps=13)
     if self.vendor.automatic:
-      self.assert_runs_on(name, rnn.apply, *args)
+      params = jax.eval_shape(lambda: rnn.init(jax.random.key(0), "gru", 4, 1024))
+      x = jax.ShapeDtypeStruct((128, 16, 4), np.float32)
+      self.assert_runs_on(name, rnn.apply, params, x)
+      short = functools.partial(rnn.apply, lengths=[1] * 128)
+      self.assert_runs_on("xla", short, params, x)
+      self.assert_runs_on("xla", rnn.apply, *args)
       return
     ways = f"JAX_EXT_ALLOW={name} or pass implementation='{name}' to use it"
     with self.assertWarnsRegex(UserWarning, ways):

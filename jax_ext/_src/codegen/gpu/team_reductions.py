@@ -8,6 +8,8 @@ one thread. So the result has the same bits:
 """
 
 from collections.abc import Collection, Mapping
+import math
+from typing import Any
 
 from .. import ir
 from ..passes import widening
@@ -15,6 +17,8 @@ from .operations import Operations
 
 # A thread takes more terms than this in a loop.
 _MAX_UNROLLED = 32
+# From this many terms on, a second barrier costs less than their loop.
+_MIN_GROUPED = 512
 
 
 def _is_long(op: ir.Op, lanes: Collection[ir.Axis]) -> bool:
@@ -26,6 +30,26 @@ def _is_long(op: ir.Op, lanes: Collection[ir.Axis]) -> bool:
   if len(op.reduced) != 1 or op.reduced[0] in (*lanes, *ir.loop_axes(op.axes)):
     return False
   return ir.TREE_WIDTH < op.reduced[0].size <= widening.Limit.EXPENSIVE
+
+
+def _in_two(op: ir.Op, lanes: Collection[ir.Axis]) -> list[ir.Op]:
+  """Cuts a very long reduction of any order into groups, for more threads."""
+  if not isinstance(op, ir.Reduce) or op.order is not ir.Order.ANY:
+    return [op]
+  own = [x for x in ir.inner_axes(op.axes) if x not in lanes]
+  if op.reduced != tuple(own) or len(own) != 1 or own[0].size < _MIN_GROUPED:
+    return [op]
+  if (size := math.gcd(own[0].size, 2 * ir.TREE_WIDTH)) <= ir.TREE_WIDTH:
+    return [op]
+  groups, terms = ir.Axis(own[0].size // size, "g"), ir.Axis(size, "u")
+  index = ir.Index(((groups, size), (terms, 1)))
+  axes = (*(x for x in op.axes if x not in own), groups)
+  args = (x.substituted({own[0]: index}) for x in op.operands)
+  new, dtype = Operations(f"{op.result.array}_groups"), op.result.array.dtype
+  part = new.add(
+    ir.Reduce, dtype, (*axes, terms), *args, reduced=(terms,), combine=op.combine
+  )
+  return [*new.ops, op.replace(axes=axes, operands=(part,), reduced=(groups,))]
 
 
 def _by_slots(
@@ -56,7 +80,8 @@ def _by_slots(
     ir.Reduce, dtype, axes, *args, reduced=terms, order=order, **how
   )
   axes = (*kept, slots)
-  total = new.add(ir.AllReduce, dtype, axes, part, reduced=(slots,), **how)
+  across: Any = dict(how, reduced=(slots,), order=op.order)
+  total = new.add(ir.AllReduce, dtype, axes, part, **across)
   return [*new.ops, ir.copy(op.result.substituted(places), total, kept)]
 
 
@@ -64,6 +89,7 @@ def team_reductions(
   program: ir.Program, lanes: Collection[ir.Axis]
 ) -> tuple[ir.Program, Mapping[ir.Axis, int]]:
   """Returns the program, and the first bit of the slots' threads."""
+  program = program.rewritten(lambda op: _in_two(op, lanes))
   if not (long := {op for op in program.ops if _is_long(op, lanes)}):
     return program, {}
   slots = ir.Axis(ir.TREE_WIDTH, "q")

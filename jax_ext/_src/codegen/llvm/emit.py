@@ -201,7 +201,12 @@ class _Emitter:
     loops: Any = (self.loops.trips[axis].loop for axis in op.reduced)
     assert team
     bits = sum(loop.bits for loop in loops) if op.reduced else team.size - 1
-    return team.reduce(x, op.combine, bits)
+    if op.order is not ir.Order.TREE:
+      return team.reduce(x, op.combine, bits)
+    # By halves, the threads that are furthest apart combine first.
+    for n in reversed(range(bits.bit_length())):
+      x = team.reduce(x, op.combine, bits & 1 << n)
+    return x
 
   def _deinterleave(self, op: ir.Deinterleave, span: Span) -> None:
     runs = [

@@ -55,7 +55,7 @@ def _exchanged(x: Any, distance: int, members: Any) -> Any:
 def across_warp(x: Any, combine: str, bits: int, members: Any) -> Any:
   """Reduces a scalar over the threads whose indices differ only in `bits`.
 
-  The terms combine by halves. Every thread gets the same result.
+  Neighbours combine first. Every thread gets the same result.
 
   Args:
     x: This thread's term.
@@ -63,9 +63,8 @@ def across_warp(x: Any, combine: str, bits: int, members: Any) -> Any:
     bits: A mask below `WARP`.
     members: A bit for each thread of the warp that makes this call too.
   """
-  for n in reversed(range(bits.bit_length())):
-    if bits >> n & 1:
-      x = expression.apply(combine, x, _exchanged(x, 1 << n, members))
+  for distance in (1 << n for n in range(bits.bit_length()) if bits >> n & 1):
+    x = expression.apply(combine, x, _exchanged(x, distance, members))
   return x
 
 

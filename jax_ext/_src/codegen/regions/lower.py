@@ -231,7 +231,7 @@ class _Lowering:
     if vector and total.keeps(mapping.flat):
       kept += vector
     elif vector:
-      slots = ir.next_power_of_two(mapping.width)
+      slots = self.tiling.slots(total)
     name, dtype = f"{total.to.array}_sum", self.tiling.dtypes[write]
     return Accumulator(name, dtype, kept, slots, combine=fast_combiner(write))
 

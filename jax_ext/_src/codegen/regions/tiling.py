@@ -150,6 +150,13 @@ class Tiling:
       self.trips(mapping) if vectors else 1
     )
 
+  def slots(self, total: Sum) -> int:
+    """Returns a thread's totals for each result, of a sum along its vectors."""
+    # A GPU keeps the totals of several results in local memory, which is slow.
+    if self.on_gpu and self.steps(total, kept=True) > 1:
+      return 1
+    return ir.next_power_of_two(total.mapping.width)
+
   def __str__(self) -> str:
     vectors = [f"{mapping.runs} x {mapping.run}" for mapping in self.mappings]
     parts = (f"\n{x.to} is left in {to}" for x, to in self.parts.items())
@@ -204,6 +211,8 @@ def tiling_of(
   tiling.blocks = {x: n for x, n in tiling.blocks.items() if n < x.size}
   for total in sums:
     write, terms = total.write, tiling.steps(total, kept=False)
+    if total.mapping.inner and not total.keeps(total.mapping.flat):
+      terms *= ir.ceil_div(total.mapping.width, tiling.slots(total))
     limit = widening.Limit.GPU if tiling.on_gpu else widening.Limit.FREE
     tiling.dtypes[write] = widening.accumulator_dtype(
       write.value.dtype, write.combine, terms, limit

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...lax_utils.kernels import allowed_names
 from ...lax_utils.kernels import Kernel
 from .. import layout
 from .. import reference
@@ -31,6 +32,10 @@ _TF32_SUFFICES = frozenset(
   "DEFAULT HIGH TF32_TF32_F32 F16_F16_F16 F16_F16_F32 "
   "BF16_BF16_BF16 BF16_BF16_F32".split()
 )
+
+# On an H100, cuDNN beats XLA only where a step's product takes longer than its
+# launches: from this state size, and this batch times its square.
+_MIN_SIZE, _MIN_PRODUCT, _MIN_STEPS = 512, 1 << 27, 16
 
 
 def _allows_tf32(precision: Any) -> bool:
@@ -113,15 +118,27 @@ def _declines(vendor: Vendor, inputs: Inputs, *, spec: Spec) -> str | None:
   return None
 
 
+def _is_slower(inputs: Inputs, spec: Spec) -> str | None:
+  if inputs.lengths is not None:
+    return "with lengths the library waits for the host, so XLA is faster"
+  batch, steps = spec.batch_and_steps(inputs.x)
+  size = inputs.h.shape[-1]
+  if size < _MIN_SIZE or batch * size**2 < _MIN_PRODUCT or steps < _MIN_STEPS:
+    return "XLA is as fast, unless the layers and the batch are large"
+  return None
+
+
 def _declines_default(
-  inputs: Inputs, *, spec: Spec, mapped: bool
+  vendor: Vendor, inputs: Inputs, *, spec: Spec, mapped: bool
 ) -> str | None:
-  """Keeps a library from calls on which it differs from the other back ends."""
+  """Keeps a library from calls on which it differs, or is slower than XLA."""
   dtype = inputs.x.dtype
   if dtype.itemsize == 2 and dtype == inputs.weights[0].weight_ih.dtype:
     return f"the library would keep the state in {dtype}, and not in float32"
   if mapped:
     return "under vmap the library would run in a loop, or past its limits"
+  if vendor.automatic and vendor.name not in allowed_names():
+    return _lacks(inputs, spec) or _is_slower(inputs, spec)
   return _lacks(inputs, spec)
 
 
@@ -241,6 +258,6 @@ def kernel(vendor: Vendor) -> Kernel:
     save=functools.partial(run, training=True),
     backward=functools.partial(_backward, vendor),
     declines=functools.partial(_declines, vendor),
-    declines_default=_declines_default,
+    declines_default=functools.partial(_declines_default, vendor),
     automatic=vendor.automatic,
   )
