@@ -185,8 +185,8 @@ class Cases(metaclass=parameterized.TestGeneratorMetaclass):
     with np.errstate(all="ignore"):
       expected = [a / x for x in (b, *divisors)]
     for x, y in zip(self.evaluate(divide, a, b), expected):
-      # Processors differ in denormals, which a GPU's remainder may be too.
-      kept = (abs(a) > 2.0**-100) & (abs(y) > 2.0**-100) & (abs(b) > 2.0**-126)
+      # Processors differ in denormals.
+      kept = np.minimum(np.minimum(abs(a), abs(b)), abs(y)) > 2.0**-126
       np.testing.assert_array_equal(np.asarray(x)[kept], y[kept])
 
   @parameterized.parameters("float32", "float64", "int32", "uint32", "int64")

@@ -267,7 +267,9 @@ class ArgumentsTest(test_util.TestCase):
   def test_bytes_multiply_exactly_as_floats(self, a_dtype, b_dtype, depth):
     def extreme(dtype, *shape):
       end = max(np.iinfo(dtype).min, np.iinfo(dtype).max, key=abs)
-      return (end - np.sign(end) * (self.rng.random(shape) < 0.01)).astype(dtype)
+      return (end - np.sign(end) * (self.rng.random(shape) < 0.01)).astype(
+        dtype
+      )
 
     a, b = extreme(a_dtype, 3, depth), extreme(b_dtype, depth, 5)
     self.assert_close(reference._by_floats(a, b), np.int64(a) @ np.int64(b))

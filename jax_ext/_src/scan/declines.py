@@ -133,9 +133,12 @@ def on_gpu(loop: Loop, options: LoopOptions) -> str | None:
   nest = pipeline.loop_nests_on_gpu(program)[0]
   launches = _LOOP_LAUNCHES + 1 + sum(bool(op.reduced) for op in program.ops)
   launches += _TEST_LAUNCHES * len(program.conditionals)
+  # Where steps have threads of their own, the kernel takes them all at once.
+  threaded = (x.axis for x in nest.loops if isinstance(x, ir.ThreadFor))
+  launches *= ir.volume(ir.loop_axes(threaded))
   # XLA's kernels gain on idle threads, and on a team's repeated work.
   may_lose = nest.tasks < _BUSY_WARPS or plans.has_teams(nest)
-  if not options.implementation and may_lose and program.carries:
+  if not options.implementation and may_lose:
     if (step := plans.cycles(nest)) > _LAUNCH_CYCLES * launches:
       return (
         f"{cause}a step would take about {step:.0f} cycles, and XLA spreads it "

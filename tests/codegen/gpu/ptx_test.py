@@ -17,6 +17,7 @@ import jax_ext
 from jax_ext import fused
 from jax_ext import nn
 from jax_ext import prims
+from jax_ext import rnn
 from jax_ext._src import compat
 from jax_ext._src import diagnostics
 from jax_ext._src.codegen.gpu import call
@@ -156,6 +157,18 @@ class ScanTest(Base):
     self.assertGreater(ptx.partition("st.global")[0].count("ld.global"), 8)
     self.assertNotIn(".local", ptx)
 
+  @parameterized.parameters("lstm", "gru")
+  def test_a_small_cells_weights_stay_in_registers(self, cell):
+    params = jax.eval_shape(lambda: rnn.init(jax.random.key(0), cell, 64, 64))
+    gradient = jax.grad(lambda *args: rnn.apply(*args)[0].sum())
+    with jax.default_device(h100.device()):
+      _, kernels = self.lower(gradient, params, _type(32, 128, 64))
+    self.assertLen(kernels, 2)
+    for ptx, blocks, _ in kernels:
+      self.assertEqual(blocks, 32)
+      self.assertNotIn(".local", ptx)
+      self.assertEqual(h100.ptxas(ptx, "sm_90").spilled_bytes, 0)
+
   def test_a_step_that_divides_has_no_branch(self):
     step = lambda h, x: (jnp.tanh(h) / x + jax.nn.sigmoid(x),) * 2
     _, (ptx,) = self.compile(lambda xs: scan(step, xs[0], xs), _type(99, 64))
@@ -168,7 +181,7 @@ class ScanTest(Base):
 
       return jax_ext.scan(step, xs[0], xs)[1].sum()
 
-    args = h100.place(([_type(256, 256)] * 2, _type(100, 32, 256)))
+    args = h100.place(([_type(512, 512)] * 2, _type(100, 16, 512)))
     gradient = jax.grad(loss, (0, 1))
     forward, backward = jax_ext.explain(gradient, *args).ops
     self.assertEqual(forward.implementation, "xla")
@@ -176,7 +189,7 @@ class ScanTest(Base):
     self.assertIn("1 before the loop, 0 after", str(forward.details))
     self.assertIn("0 before the loop, 1 after", str(backward.details))
     compiled = jax.jit(gradient).lower(*args).compile()
-    # A weight's gradient at each step would be 26 MB.
+    # A weight's gradient at each step would be 105 MB.
     self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 25e6)
     with self.assertRaisesRegex(ValueError, "'gpu' cannot run.*large products"):
       step = lambda w: lambda h, _: (h @ w, None)
@@ -184,7 +197,16 @@ class ScanTest(Base):
         args[0][0], args[0][1]
       )
 
-  @parameterized.parameters((1000, "XLA spreads"), (100_000, "a thread needs"))
+  @parameterized.parameters((10, "xla"), (100_000, "gpu"))
+  def test_long_rows_get_a_thread_each_only_if_they_are_many(self, rows, name):
+    function = lambda xs: jax_ext.scan(
+      lambda _, x: (None, x.cumsum()), None, xs
+    )
+    self.assert_runs_on(name, function, *h100.place([_type(rows, 8192)]))
+
+  @parameterized.parameters(
+    (1009 * 3, "XLA spreads"), (10**7, "a thread needs")
+  )
   def test_wide_steps_with_no_lanes_are_left_to_xla(self, width, reason):
     step = lambda h, _: (jax.nn.softmax(h), None)
     function = lambda h: jax_ext.scan(step, h, length=9)
@@ -462,7 +484,7 @@ class LimitsTest(Base):
 
   def test_a_region_has_much_local_memory_only_when_asked(self):
     def region(count, implementation=None):
-      function = lambda xs: [jax.nn.softmax(x).sum(0) for x in xs]
+      function = lambda xs: [jax.nn.softmax(jnp.sin(x)).sum(0) for x in xs]
       xs = [_type(256, 1 << 18)] * count
       return fused(function, implementation=implementation), xs
 

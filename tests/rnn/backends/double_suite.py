@@ -235,7 +235,9 @@ class DoubleSuite(OnDouble, test_util.TestCase):
     diagnostics.warn_once.cache_clear()
     name, args = self.vendor.name, self.network(steps=13)
     if self.vendor.automatic:
-      params = jax.eval_shape(lambda: rnn.init(jax.random.key(0), "gru", 4, 1024))
+      params = jax.eval_shape(
+        lambda: rnn.init(jax.random.key(0), "gru", 4, 1024)
+      )
       x = jax.ShapeDtypeStruct((128, 16, 4), np.float32)
       self.assert_runs_on(name, rnn.apply, params, x)
       short = functools.partial(rnn.apply, lengths=[1] * 128)

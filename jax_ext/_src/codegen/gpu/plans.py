@@ -1,6 +1,7 @@
 """Chooses whether a GPU gives each lane of a loop a thread, or a team."""
 
 from collections.abc import Callable
+import math
 
 from .. import ir
 from .. import options as options_lib
@@ -20,10 +21,25 @@ _MULTIPROCESSORS, _SCHEDULERS = 132, 4
 _LONE_CYCLES, _BUSY_CYCLES = 2, 1.3
 # The schedulers share the L1 cache, so a spilled word costs several turns.
 _RELOAD = 4
+# A loop that is not unrolled waits about this long for each trip's loads.
+_WAIT_CYCLES = 100
 # A team's barriers would take as long as a shorter step does on one thread.
 _MIN_TEAM_CYCLES = 400
 # The estimates are rough, and a team's code is larger.
 _MIN_TEAM_GAIN = 1.5
+
+
+def _waits(nest: ir.Program) -> int:
+  """Returns how often in a step a thread waits for memory in an inner loop."""
+  found: dict[ir.Path, int] = {}
+  for op, path in nest.paths.items():
+    inner = [x for x in path if type(x) is ir.For and not x.has_blocks]
+    rolled = [x.axis for x in inner if x.unroll == 1 and not x.is_ordered]
+    for x in (x for x in op.operands if not x.array.is_private):
+      # What all steps read stays in the cache.
+      if ir.loop_axes(x.keys()) and not {*rolled}.isdisjoint(x.keys()):
+        found[path] = math.prod(map(nest.extent, rolled))
+  return sum(found.values())
 
 
 def cycles(nest: ir.Program) -> float:
@@ -31,7 +47,8 @@ def cycles(nest: ir.Program) -> float:
   warps = ir.ceil_div(nest.tasks, _MULTIPROCESSORS) * nest.team / WARP
   turns = max(_LONE_CYCLES, _BUSY_CYCLES * warps / _SCHEDULERS)
   reloads = _RELOAD * resident_weights.spilled_words(nest)
-  return turns * (cost.of_one_step(nest, nest.body) + reloads)
+  work = turns * (cost.of_one_step(nest, nest.body) + reloads)
+  return max(work, _WAIT_CYCLES * _waits(nest))
 
 
 def has_teams(nest: ir.Program) -> bool:

@@ -47,7 +47,12 @@ def _in_two(op: ir.Op, lanes: Collection[ir.Axis]) -> list[ir.Op]:
   args = (x.substituted({own[0]: index}) for x in op.operands)
   new, dtype = Operations(f"{op.result.array}_groups"), op.result.array.dtype
   part = new.add(
-    ir.Reduce, dtype, (*axes, terms), *args, reduced=(terms,), combine=op.combine
+    ir.Reduce,
+    dtype,
+    (*axes, terms),
+    *args,
+    reduced=(terms,),
+    combine=op.combine,
   )
   return [*new.ops, op.replace(axes=axes, operands=(part,), reduced=(groups,))]
 

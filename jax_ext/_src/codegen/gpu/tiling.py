@@ -21,6 +21,8 @@ _MANY_ROWS = 128
 # The largest block leaves a thread only 64 registers. It suits a row that is
 # read several times, since few such rows are then under way, and L2 holds them.
 _LARGE_TEAM, _LARGEST_TEAM = 512, 1024
+# With more instructions for each element, registers matter more than the cache.
+_MAX_MEMORY_BOUND_COST = 80
 # The registers that the values of a row may take in a thread.
 _ROW_REGISTERS = 64
 # A thread's code is repeated for each of its elements, up to this size.
@@ -109,7 +111,10 @@ def _wanted_team(row_loop: RowLoop, mappings: Sequence[ThreadMapping]) -> int:
   if team <= 2 * WARP:
     return min(ir.next_power_of_two(runs), max(team, 4), WARP)
   size = max(ir.volume(mapping.sweep.ranges) for mapping in mappings)
-  limit = _LARGE_TEAM if size <= most * _LARGE_TEAM else _LARGEST_TEAM
+  is_cheap = sum(x.cost for x in row_loop.sweeps) <= _MAX_MEMORY_BOUND_COST
+  limit = (
+    _LARGEST_TEAM if is_cheap and size > most * _LARGE_TEAM else _LARGE_TEAM
+  )
   return min(team, ir.next_power_of_two(runs), limit)
 
 

@@ -138,9 +138,7 @@ def logistic(x: Value) -> Value:
   x = floats.at_most(floats.at_least(0 - x, -bias * _LN2), (bias + 1) * _LN2)
   exponent, q = _reduce(x, bias)
   divisor = muladd(1 + q, exponent.bitcast(x.dtype), 1)
-  if gpu_division.applies_to(x):
-    return gpu_division.rough_reciprocal(divisor)
-  return 1 / divisor
+  return gpu_division.moderate_reciprocal(divisor)
 
 
 def tanh(x: Value) -> Value:

@@ -16,13 +16,15 @@ from .floats import muladd
 
 # Between this and its inverse, a number and its reciprocal are both normal.
 _SMALLEST = 2.0**-126
+# The remainder of a smaller dividend could underflow, so that is lifted.
+_SMALL_DIVIDEND, _LIFT = 2.0**-80, 2.0**48
 
 
 def applies_to(x: Value) -> bool:
   return intrinsics.is_gpu(x) and x.dtype == F32
 
 
-def rough_reciprocal(x: Value) -> Value:
+def _rough_reciprocal(x: Value) -> Value:
   """Returns 1 / x within an ulp. Denormals count as zero, on both sides."""
   x = intrinsics.as_vector(x)
   f = x.builder
@@ -32,30 +34,45 @@ def rough_reciprocal(x: Value) -> Value:
   )
 
 
+def _refined(x: Value, rough: Value) -> Value:
+  """Improves a reciprocal by a step of Newton's method."""
+  return muladd(muladd(-x, rough, 1), rough, rough)
+
+
 def _corrected(a: Value, b: Value, rough: Value) -> Value:
-  """Improves the reciprocal by Newton's method, and then the quotient."""
-  inverse = muladd(muladd(-b, rough, 1), rough, rough)
+  inverse = _refined(b, rough)
   quotient = a * inverse
   return muladd(muladd(-b, quotient, a), inverse, quotient)
 
 
+def moderate_reciprocal(x: Value) -> Value:
+  """Returns 1 / x, for x of 1 or more."""
+  if not applies_to(x):
+    return 1 / x
+  x = floats.at_most(x, 2 / _SMALLEST)  # Infinity would give NaN, and not zero.
+  return _refined(x, _rough_reciprocal(x))
+
+
 def moderate_divide(a: Value, b: Value) -> Value:
   """Divides a finite number by one from 1 to 2^126. A zero loses its sign."""
-  return _corrected(a, b, rough_reciprocal(b)) if applies_to(a) else a / b
+  return _corrected(a, b, _rough_reciprocal(b)) if applies_to(a) else a / b
 
 
 def divide(a: Value, b: Value) -> Value:
-  """Returns a / b, rounded correctly unless it or `a` is below 2^-100."""
-  divisor = intrinsics.known(b)
-  if divisor is not None and _SMALLEST <= abs(divisor) <= 1 / _SMALLEST:
+  """Returns a / b, which is rounded correctly unless it is denormal."""
+  divisor, is_small = intrinsics.known(b), abs(a) < _SMALL_DIVIDEND
+  is_known = divisor is not None and _SMALLEST <= abs(divisor) <= 1 / _SMALLEST
+  if is_known and abs(np.frexp(divisor)[0]) == 0.5:
+    return a * float(1 / divisor)
+  a = select(is_small, a * _LIFT, a)
+  if is_known:
     rough = b.constant(1 / divisor)
-    if abs(np.frexp(divisor)[0]) == 0.5:
-      return a * rough
   else:
     scale = floats.either(abs(b) < _SMALLEST, 2.0**24, 1, b)
     scale = select(abs(b) > 1 / _SMALLEST, 0.25, scale)
     a, b = a * scale, b * scale
-    rough = rough_reciprocal(b)
+    rough = _rough_reciprocal(b)
   quotient = _corrected(a, b, rough)
   # The corrections turn an infinity into NaN, and may flip a zero's sign.
-  return select(abs(quotient) > 0, quotient, a * rough)
+  quotient = select(abs(quotient) > 0, quotient, a * rough)
+  return select(is_small, quotient * (1 / _LIFT), quotient)
