@@ -144,6 +144,12 @@ class WindowsTest(util.RandomTestCase):
     self.assertEqual(actual.dtype, np.float32)
     self.assert_near(actual, util.widened(a) @ util.widened(b), 1e-6)
 
+  def test_an_algorithm_as_the_default_precision(self):
+    a, b = self.normal(2, 5, 9), self.normal(9, 7)
+    with jax.default_matmul_precision("F32_F32_F32"):
+      actual = util.in_a_step(self, lambda a: a @ b, a)
+    self.assert_near(actual, util.widened(a) @ util.widened(b), 1e-6)
+
   @parameterized.parameters((np.int8, np.int32), (np.float16, np.float32))
   def test_the_default_algorithm_sums_in_the_results_type(self, dtype, result):
     default = lax.DotAlgorithmPreset.DEFAULT

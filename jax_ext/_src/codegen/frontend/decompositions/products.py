@@ -20,6 +20,10 @@ from .windows import Windows
 
 _Array = jax.Array
 
+# Left unsaid, it would be the user's default, which may name an algorithm.
+_PRECISION = lax.Precision.HIGHEST
+_einsum = functools.partial(jnp.einsum, precision=_PRECISION)
+
 # With this many channels, a product for each element of the window is deep
 # enough, and saves copying the windows.
 _MANY_CHANNELS = 32
@@ -36,7 +40,7 @@ def _by_element(x: _Array, w: _Array, windows: Windows) -> _Array:
   pairs = zip(windows.elements(x), w.reshape(-1, *w.shape[-3:]))
   if x.shape[-1] == 1:
     return _add_up(a * b[:, 0] for a, b in pairs)
-  return _add_up(jnp.einsum("...gc,gco->...go", a, b) for a, b in pairs)
+  return _add_up(_einsum("...gc,gco->...go", a, b) for a, b in pairs)
 
 
 def _by_position(x: _Array, w: _Array, windows: Windows) -> _Array:
@@ -63,11 +67,11 @@ def _by_product(
   if batch_is_minor:
     view = view.transpose(rank + 1, rank + 2, *window, *positions, 0)
     w = jnp.moveaxis(w, (-3, -2), (0, 1)).reshape(groups, -1, outputs)
-    y = jnp.einsum("gkp,gko->pgo", view.reshape(*w.shape[:2], -1), w)
+    y = _einsum("gkp,gko->pgo", view.reshape(*w.shape[:2], -1), w)
     return jnp.moveaxis(y.reshape(*counts[1:], len(x), groups, outputs), -3, 0)
   view = view.transpose(0, *positions, rank + 1, *window, rank + 2)
   w = jnp.moveaxis(w, -3, 0).reshape(groups, -1, outputs)
-  y = jnp.einsum("npgk,gko->npgo", view.reshape(len(x), -1, *w.shape[:2]), w)
+  y = _einsum("npgk,gko->npgo", view.reshape(len(x), -1, *w.shape[:2]), w)
   return y.reshape(*counts, groups, outputs)
 
 
@@ -130,7 +134,7 @@ def dot_with_algorithm(
   *rounded, total = _compute_types(precision, a.dtype, b.dtype, result)
   dtype = windows_lib.widened(jnp.zeros((), total)).dtype
   a, b = (x.astype(own).astype(dtype) for x, own in zip((a, b), rounded))
-  return [lax.dot_general(a, b, dimension_numbers).astype(total)]
+  return [lax.dot_general(a, b, dimension_numbers, _PRECISION).astype(total)]
 
 
 def convolution(

@@ -80,9 +80,7 @@ def _dot(op: Any, x: jax.Array, y: jax.Array, result: Any) -> jax.Array:
   n = stablehlo.DotDimensionNumbers(op.dot_dimension_numbers)
   contracted = n.lhs_contracting_dimensions, n.rhs_contracting_dimensions
   batch = n.lhs_batching_dimensions, n.rhs_batching_dimensions
-  return lax.dot_general(
-    x, y, (contracted, batch), preferred_element_type=result.dtype
-  )
+  return lax.dot_general(x, y, (contracted, batch), "highest", result.dtype)
 
 
 def _single(name: str, op: Any, args: Sequence[Any]) -> jax.Array:
