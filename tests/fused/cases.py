@@ -180,7 +180,8 @@ class Cases(metaclass=parameterized.TestGeneratorMetaclass):
     b[:999] = np.ldexp(
       np.float32(2 - 2.0**-23), self.rng.integers(-99, 99, 999)
     )
-    divisors = np.float32([3, -0.1, 255, 2.0**-9, 1e38])
+    a[-1], b[-1] = 3.4028233e38, 0.99999994
+    divisors = np.float32([0.99999994, 3, -0.1, 255, 2.0**-9, 1e38])
     divide = lambda a, b: [a / b, *(a / float(x) for x in divisors)]
     with np.errstate(all="ignore"):
       expected = [a / x for x in (b, *divisors)]

@@ -60,6 +60,7 @@ class GpuTest(contract.Contract, backend.TestCase):
     (Case(hidden_size=128), None),
     (Case(hidden_size=129), "128 units, not of 129"),
     (Case(hidden_size=65, dtype="float64"), "64 units, not of 65"),
+    (Case(hidden_size=8, proj_size=200), "64 units, not of 200"),
     (Case(steps=3), "below 4 steps"),
     (Case(batch=4096, hidden_size=128), "tensor cores are faster"),
   )

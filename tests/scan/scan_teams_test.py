@@ -1,5 +1,6 @@
 """Loops whose lanes each get a team of GPU threads."""
 
+import dataclasses
 import functools
 import unittest
 from unittest import mock
@@ -165,6 +166,24 @@ class TeamsTest(util.RandomTestCase):
     gradient = jax.jit(jax.grad(loss))(jnp.zeros((64, 64)))
     self.assert_close(gradient, np.outer(xs[::2].sum((0, 1)), weights))
 
+  def test_weights_that_are_a_product_themselves(self):
+    def function(scan, u, h):
+      return scan(lambda h, _: (jnp.tanh(h @ (u @ u) / 64), None), h, length=4)
+
+    teams = self.teams()
+    self.check(function, self.normal(40, 40), self.normal(3, 40))
+    self.assertEqual(set(teams), {True})
+
+  def test_a_sum_of_terms_that_underflow_is_positive_zero(self):
+    def step(h, x):
+      return h + jnp.vdot(h, x), jnp.vdot(h, x)
+
+    h = np.full(48, 1e-30, np.float32)
+    with options.overridden(always_spread=True):
+      self.assertFalse(
+        np.signbit(util.scan(step, h, -np.stack([h, h]))[1]).any()
+      )
+
   def test_each_member_of_an_ensemble_has_its_own_weights(self):
     def function(scan, u, h):
       return scan(lambda h, _: (jnp.tanh(h @ u / 8),) * 2, h, length=4)
@@ -227,6 +246,20 @@ class LookaheadTest(util.RandomTestCase):
 
     draw = lambda *shape: rng.integers(-99, 99, (length, *shape), np.int32)
     self.check(function, draw(lanes, width), draw())
+
+  @parameterized.parameters(4, 16, 20, 66)
+  def test_a_batch_outlives_the_steps_other_arrays(self, width):
+    def function(scan, h, xs):
+      step = lambda s, x: ((jnp.roll(s[0], 1, 1) + s[1], s[0] + x), None)
+      return scan(step, (h, xs[0]), xs)[0]
+
+    self.enter_context(mock.patch.object(plans, "_MIN_TEAM_GAIN", np.inf))
+    # As if registers were too few, which puts every array in scratch memory.
+    few = dataclasses.replace(pipeline.GPU, max_stack_array_bytes=0)
+    real = pipeline.allocate
+    in_scratch = lambda nest, _: real(nest, few)
+    self.enter_context(mock.patch.object(pipeline, "allocate", in_scratch))
+    self.check(function, self.normal(20, width), self.normal(7, 20, width))
 
 
 if __name__ == "__main__":

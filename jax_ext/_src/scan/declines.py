@@ -124,7 +124,9 @@ def on_gpu(loop: Loop, options: LoopOptions) -> str | None:
   held = resident_weights.products(program, lanes.find(program))
   held = held if program.carries else []
   if _large_matmuls(program) - {x.op.result.array for x in held}:
-    return "its step has large products, whose operands change at every step"
+    return (
+      "its step has large products, of which a block cannot hold the weights"
+    )
   cause = f"{tie}, so " if (tie := lanes.tie(program)) else ""
   try:
     pipeline.loop_on_gpu(program)

@@ -106,7 +106,7 @@ class Split:
   """
 
   def __init__(self, loop: Loop, *, for_kernel: bool = False) -> None:
-    """With `for_kernel`, weights' gradients and preparation leave it too."""
+    """With `for_kernel`, weights and their gradients are computed outside."""
     self._loop, jaxpr = loop, loop.step.jaxpr
     carried = _dependent(loop, Kind.CARRY)
     varying = _dependent(loop, Kind.CARRY, Kind.STEPWISE)
@@ -122,6 +122,8 @@ class Split:
         self._after.append(eqn)
         late.update(eqn.outvars)
       elif is_large and result not in carried:
+        early.append(result)
+      elif for_kernel and _is_large(eqn) and not is_large:
         early.append(result)
       elif is_large and for_kernel:
         early += (x for x in operands if x not in varying and x not in given)

@@ -22,6 +22,7 @@ from jax_ext._src import compat
 from jax_ext._src import diagnostics
 from jax_ext._src.codegen.gpu import call
 from jax_ext._src.codegen.gpu import launch
+from jax_ext._src.codegen.gpu import tiling
 from tests.codegen import backend
 from tests.fused import cases
 from tests.helpers import test_util
@@ -483,8 +484,11 @@ class LimitsTest(Base):
     self.assert_raises("may have 16384", *loop(2100, "gpu"))
 
   def test_a_region_has_much_local_memory_only_when_asked(self):
+    # The same size of team for any number of operands.
+    self.enter_context(mock.patch.object(tiling, "_LARGEST_TEAM", 512))
+
     def region(count, implementation=None):
-      function = lambda xs: [jax.nn.softmax(jnp.sin(x)).sum(0) for x in xs]
+      function = lambda xs: [jax.nn.softmax(x).sum(0) for x in xs]
       xs = [_type(256, 1 << 18)] * count
       return fused(function, implementation=implementation), xs
 

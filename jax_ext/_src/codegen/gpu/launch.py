@@ -90,10 +90,8 @@ def launch(
   operands = [x for x in arrays if x not in written]
   results = [x for x in arrays if x in written]
   team_bytes = max(x.team_bytes for x in allocations)
-  size, shared = (
-    _block_size(nests, team_bytes),
-    team.REDUCTION_BYTES + team_bytes,
-  )
+  shared = team.REDUCTION_BYTES + team_bytes
+  size = _block_size(nests, team_bytes)
   counts = [ir.ceil_div(nest.tasks, size // nest.team) for nest in nests]
   local_bytes = max(x.scratch_bytes for x in allocations)
   _check(
@@ -106,6 +104,7 @@ def launch(
   _check(shared, MAX_SHARED_BYTES, "a block needs {} bytes, and may have {}")
 
   pairs = {overwritten[x]: x for x in results if x in overwritten}
+  assert not pairs or not any(nest.repeats_stores for nest in nests)
   overlap = {*pairs, *pairs.values()}
   names = {x: f"%array{n}" for n, x in enumerate([*operands, *results])}
   parameters = ", ".join(

@@ -46,12 +46,17 @@ def _words(nest: ir.Program, access: ir.Access) -> int:
 
 def _streams(nest: ir.Program, loop: ir.For, words: int) -> list[ir.Access]:
   """Returns the reads to make early, which take at most `words` a step."""
-  found = []
+  # Registers cannot hold what a loop that is not unrolled picks from.
+  found, rolled = [], set[ir.Access]()
+  for path, op in ir.walk(loop.body):
+    loops = (x for x in path if isinstance(x, ir.For))
+    axes = {x.axis for x in loops if not nest.is_straight(x, path)}
+    rolled.update(x for x in op.operands if not axes.isdisjoint(x.keys()))
   for x in {x: 0 for op in ir.leaves(loop.body) for x in op.operands}:
     if x.array.is_private or nest.writers[x.array] or not x.follows(loop.axis):
       continue
     keys = set(x.keys())
-    if any(isinstance(key, ir.Offset) for key in keys):
+    if x in rolled or any(isinstance(key, ir.Offset) for key in keys):
       continue
     if ir.loop_axes(keys) == (loop.axis,) and _words(nest, x) <= words:
       found.append(x)

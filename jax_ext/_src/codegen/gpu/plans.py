@@ -53,7 +53,7 @@ def cycles(nest: ir.Program) -> float:
 
 def has_teams(nest: ir.Program) -> bool:
   """Whether the threads of a task share the work of a lane."""
-  return any(x.space is ir.Space.TEAM for x in nest.arrays)
+  return nest.team > WARP or any(x.space is ir.Space.TEAM for x in nest.arrays)
 
 
 def faster(
@@ -64,10 +64,8 @@ def faster(
     return nests(in_teams=False)
   if resident_weights.products(program, lanes.find(program)):
     return nests(in_teams=True)
-  alone, is_forced = (
-    nests(in_teams=False),
-    options_lib.current(GPU).always_spread,
-  )
+  alone = nests(in_teams=False)
+  is_forced = options_lib.current(GPU).always_spread
   if cycles(alone[0]) < _MIN_TEAM_CYCLES and not is_forced:
     return alone
   teams = nests(in_teams=True)

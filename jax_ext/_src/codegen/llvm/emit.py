@@ -206,7 +206,7 @@ class _Emitter:
     # By halves, the threads that are furthest apart combine first.
     for n in reversed(range(bits.bit_length())):
       x = team.reduce(x, op.combine, bits & 1 << n)
-    return x
+    return x + 0.0 if op.combine == "add" else x
 
   def _deinterleave(self, op: ir.Deinterleave, span: Span) -> None:
     runs = [

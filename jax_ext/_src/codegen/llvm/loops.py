@@ -286,7 +286,8 @@ class LoopEmitter:
       ):
         for n in range(copies):
           number = weighted_sum((trip, copies), (n, 1))
-          if n == trips % copies > 0:
+          # In the last round, the copies from this one on are past the end.
+          if n and n == trips % copies:
             past_the_end.enter_context(self.when(number < trips))
           self._trip(loop, weighted_sum((number, width)), width, n * width)
     # Only the last block or chunk has a partial vector, so its width is known.

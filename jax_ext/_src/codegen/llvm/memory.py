@@ -53,14 +53,12 @@ class Pointer:
 
   def _pieces(self, width: int) -> list[tuple["Pointer", range]]:
     """Cuts a GPU's vector into aligned pieces, if LLVM would cut it finer."""
-    size = min(self.alignment // self.dtype.itemsize, width)
-    if (
-      self.function.module.target is not GPU
-      or size < 2
-      or not width & width - 1
-    ):
+    if self.function.module.target is not GPU or width.bit_count() == 1:
       return []
-    starts = range(0, width, size := 1 << size.bit_length() - 1)
+    size = min(
+      self.alignment // self.dtype.itemsize, 1 << (width.bit_length() - 1)
+    )
+    starts = range(0, width, size) if size > 1 else ()
     alignment = size * self.dtype.itemsize
     return [
       (

@@ -1,7 +1,7 @@
 """What the GPU threads that share a task can do together.
 
-The code calls five functions that it does not define. `gpu/call.py` defines
-them for a GPU, and the tests define them for the host.
+The code calls functions that it does not define. `gpu/call.py` defines them for
+a GPU, and the tests define them for the host.
 """
 
 from typing import Any

@@ -254,6 +254,11 @@ def allocate(nest: ir.Program, target: Processor) -> Allocation:
       # Threads are at different places in a loop that they share.
       shared = (n for n, x in enumerate(uses[0].path[:depth]) if _is_shared(x))
       depth = next(shared, depth)
+      # What only some steps write must last through the others.
+      kept = {x.axis for x in uses[0].path if isinstance(x, ir.AtSteps)}
+      for n, scope in enumerate(uses[0].path[:depth]):
+        if isinstance(scope, ir.For) and scope.axis in kept:
+          depth = min(depth, n)
       first, last = (_held_during(x, depth) for x in (uses[0], uses[-1]))
       lifetimes.append((spans[first][0], spans[last][1], placement))
   return Allocation(nest, placements, _pack(lifetimes, target), team_bytes)

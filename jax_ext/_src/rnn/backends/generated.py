@@ -58,7 +58,7 @@ def _gpu_declines(inputs: Inputs, *, spec: Spec) -> str | None:
   del spec
   if layout.is_packed(inputs):
     return "the weights are packed for a CPU"
-  size = (inputs.h if inputs.c is None else inputs.c).shape[-1]
+  size = max(x.shape[-1] for x in (inputs.h, inputs.c) if x is not None)
   # A projection is one more matrix, and float64 takes two registers.
   is_heavy = (
     inputs.weights[0].weight_hr is not None or inputs.h.dtype.itemsize > 4

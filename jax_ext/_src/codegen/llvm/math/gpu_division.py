@@ -16,8 +16,6 @@ from .floats import muladd
 
 # Between this and its inverse, a number and its reciprocal are both normal.
 _SMALLEST = 2.0**-126
-# The remainder of a smaller dividend could underflow, so that is lifted.
-_SMALL_DIVIDEND, _LIFT = 2.0**-80, 2.0**48
 
 
 def applies_to(x: Value) -> bool:
@@ -60,11 +58,17 @@ def moderate_divide(a: Value, b: Value) -> Value:
 
 def divide(a: Value, b: Value) -> Value:
   """Returns a / b, which is rounded correctly unless it is denormal."""
-  divisor, is_small = intrinsics.known(b), abs(a) < _SMALL_DIVIDEND
+  divisor = intrinsics.known(b)
   is_known = divisor is not None and _SMALLEST <= abs(divisor) <= 1 / _SMALLEST
   if is_known and abs(np.frexp(divisor)[0]) == 0.5:
     return a * float(1 / divisor)
-  a = select(is_small, a * _LIFT, a)
+  # A tiny dividend's remainder could underflow, and the first guess at a quotient
+  # that is larger than its dividend could overflow. So those are scaled.
+  is_tiny, grows = abs(a) < 2.0**-80, abs(b) < 1
+  factor = lambda sign: select(
+    is_tiny, 2.0 ** (48 * sign), floats.either(grows, 0.5**sign, 1, b)
+  )
+  a *= factor(1)
   if is_known:
     rough = b.constant(1 / divisor)
   else:
@@ -75,4 +79,4 @@ def divide(a: Value, b: Value) -> Value:
   quotient = _corrected(a, b, rough)
   # The corrections turn an infinity into NaN, and may flip a zero's sign.
   quotient = select(abs(quotient) > 0, quotient, a * rough)
-  return select(is_small, quotient * (1 / _LIFT), quotient)
+  return quotient * factor(-1)
