@@ -59,24 +59,18 @@ def moderate_divide(a: Value, b: Value) -> Value:
 def divide(a: Value, b: Value) -> Value:
   """Returns a / b, which is rounded correctly unless it is denormal."""
   divisor = intrinsics.known(b)
-  is_known = divisor is not None and _SMALLEST <= abs(divisor) <= 1 / _SMALLEST
-  if is_known and abs(np.frexp(divisor)[0]) == 0.5:
-    return a * float(1 / divisor)
-  # A tiny dividend's remainder could underflow, and the first guess at a quotient
-  # that is larger than its dividend could overflow. So those are scaled.
-  is_tiny, grows = abs(a) < 2.0**-80, abs(b) < 1
-  factor = lambda sign: select(
-    is_tiny, 2.0 ** (48 * sign), floats.either(grows, 0.5**sign, 1, b)
-  )
-  a *= factor(1)
-  if is_known:
-    rough = b.constant(1 / divisor)
-  else:
-    scale = floats.either(abs(b) < _SMALLEST, 2.0**24, 1, b)
-    scale = select(abs(b) > 1 / _SMALLEST, 0.25, scale)
-    a, b = a * scale, b * scale
-    rough = _rough_reciprocal(b)
-  quotient = _corrected(a, b, rough)
+  if divisor is not None and _SMALLEST <= abs(divisor) <= 1 / _SMALLEST:
+    if abs(np.frexp(divisor)[0]) == 0.5:
+      return a * float(1 / divisor)
+  # Scaled like this, any divisor has a normal reciprocal, and a first guess at
+  # the quotient overflows only if the result does.
+  scale = floats.either(abs(b) < 4, 2.0**24, 0.25, b)
+  b *= scale
+  # A tiny dividend is scaled too, or its remainder would underflow.
+  is_tiny = abs(a) < 2.0**-80
+  a = select(is_tiny, a * 2.0**48, a)
+  scale = select(is_tiny, scale * 2.0**-48, scale)
+  rough = _rough_reciprocal(b)
+  quotient = _corrected(a, b, _refined(b, rough))
   # The corrections turn an infinity into NaN, and may flip a zero's sign.
-  quotient = select(abs(quotient) > 0, quotient, a * rough)
-  return quotient * factor(-1)
+  return select(abs(quotient) > 0, quotient, a * rough) * scale
