@@ -66,7 +66,7 @@ def _random_mixing(rng):
     lambda h: h.T.reshape(h.shape),
     lambda h: h - h.mean(1, keepdims=True),
     lambda h: h - h.max(0, keepdims=True),
-    lambda h: h * (h * h).sum(1, keepdims=True) / columns,
+    lambda h: h / (1 + (h * h).sum(1, keepdims=True) / columns),
     lambda h: jnp.where((h > 1).any(), h, -h),
     lambda h: h.at[:, h[0].argmax()].add(1),
     lambda h: h + h[:, h[0].argmin(), None],

@@ -18,7 +18,9 @@ scan = functools.partial(jax_ext.scan, implementation=backend.NAME)
 while_loop = functools.partial(jax_ext.while_loop, implementation=backend.NAME)
 fuse_loops = functools.partial(jax_ext.fuse_loops, implementation=backend.NAME)
 
-_LEFT_TO_XLA_ON_A_GPU = "'gpu' cannot run .*(has large products|a thread needs)"
+_LEFT_TO_XLA_ON_A_GPU = (
+  "'gpu' cannot run .*(has large products|a (thread|block) needs)"
+)
 
 
 def finely_divided(cores):
