@@ -211,7 +211,9 @@ import jax, numpy as np, jax_ext
 from jax.experimental import serialize_executable
 from tests.fused import cases
 saved, args, expected = pickle.load(open(sys.argv[1], "rb"))
-loaded = serialize_executable.deserialize_and_load(*saved)
+loaded = serialize_executable.deserialize_and_load(
+  *saved, execution_devices=jax.devices()[:1]
+)
 region = jax_ext.fused(lambda *a: (cases.layer_norm_vjp(*a), a[0].sum()))
 for results in loaded(*args), region(*args):
   for a, b in zip(jax.tree.leaves(results), expected, strict=True):

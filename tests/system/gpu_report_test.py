@@ -169,7 +169,7 @@ class GpuReportTest(test_util.TestCase):
   def test_benchmarks_may_crash_or_hang_too(self):
     status, text = self.report("matmul|fused|long", "--patience=0.7")
     self.assertEqual(status, 1)
-    self.assertRegex(text, r"(?s)4096 \| CRASHED.*large \| passed.*mul \| HUNG")
+    self.assertRegex(text, r"(?s)8192 \| CRASHED.*large \| passed.*mul \| HUNG")
 
   def test_a_file_that_is_no_wheel_is_refused(self):
     with contextlib.redirect_stderr(io.StringIO()) as error:
