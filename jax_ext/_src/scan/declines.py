@@ -102,24 +102,23 @@ def _large_matmuls(program: ir.Program) -> set[ir.Array]:
   return found
 
 
-def _for_gpu(loop: Loop) -> ir.Program:
-  return programs.program(programs.flatten(loop)[0], "cuda")
-
-
 def gpu_hoists(loop: Loop, options: LoopOptions) -> bool:
   """Whether XLA runs a loop's large products around the GPU's kernel."""
   if options.is_hoisted or not loop.length or loop.runs_once:
     return False
-  return bool(_large_matmuls(_for_gpu(loop)))
+  return bool(_large_matmuls(programs.to_run(loop, options, "cuda")))
 
 
 def on_gpu(loop: Loop, options: LoopOptions) -> str | None:
   """Returns why threads cannot or should not take a loop's lanes."""
   if gpu_hoists(loop, options):
-    loop = hoisting.Split(programs.without_calls(loop)[0], for_kernel=True).rest
+    loop = hoisting.Split(loop, for_kernel=True).rest
     if not loop.carries():
       return "its step has large products, and XLA runs all steps at once"
-  if not loop.length or not (program := _for_gpu(loop)).ops:
+  if not loop.length:
+    return None
+  program = programs.to_run(loop, options, "cuda")
+  if not program.ops:
     return None
   held = resident_weights.products(program, lanes.find(program))
   held = held if program.carries else []

@@ -31,6 +31,7 @@ from ..codegen.frontend.loop import STEPWISE
 from ..codegen.frontend.loop import WHOLE
 from ..codegen.passes import cost
 from ..lax_utils.phases import pick
+from . import programs
 from . import reference
 
 # The terms of a sum over steps are formed this many elements at a time, which
@@ -98,7 +99,7 @@ class _AllSteps:
 
 
 class Split:
-  """A loop whose step has no calls, as what is left of it and what is hoisted.
+  """A loop, as what is left of it and what is hoisted.
 
   Attributes:
     rest: The loop without its hoisted equations. It takes and gives their
@@ -107,6 +108,7 @@ class Split:
 
   def __init__(self, loop: Loop, *, for_kernel: bool = False) -> None:
     """With `for_kernel`, weights and their gradients are computed outside."""
+    loop, self._consts = programs.without_calls(loop)
     self._loop, jaxpr = loop, loop.step.jaxpr
     carried = _dependent(loop, Kind.CARRY)
     varying = _dependent(loop, Kind.CARRY, Kind.STEPWISE)
@@ -153,9 +155,10 @@ class Split:
   def run(
     self,
     run_rest: Callable[[Loop, Sequence[Any]], Sequence[Any]],
-    operands: Sequence[Any],
+    *args: Any,
   ) -> list[Any]:
     """Returns the loop's results, given how to run `rest` on its operands."""
+    operands = [*self._consts, *args]
     loop, steps = self._loop, _AllSteps(self._loop, operands)
     early = steps.values(self._early)
     steps.known.update(zip(self._early, early))

@@ -124,18 +124,16 @@ def hoists(loop: Loop, target: kernels.Target) -> bool:
 
 
 def _hoisted(loop: Loop, unroll: int, *operands: Any) -> list[Any]:
-  flat, consts = programs.without_calls(loop)
   run = lambda rest, args: reference.run(rest, unroll, *args)
-  return hoisting.Split(flat).run(run, [*consts, *operands])
+  return hoisting.Split(loop).run(run, *operands)
 
 
 def _around_kernel(
   loop: Loop, options: loop_lib.LoopOptions, *operands: Any
 ) -> list[Any]:
-  flat, consts = programs.without_calls(loop)
   inner = dataclasses.replace(options, is_hoisted=True)
   run = lambda rest, args: bind(rest, inner, args)
-  return hoisting.Split(flat, for_kernel=True).run(run, [*consts, *operands])
+  return hoisting.Split(loop, for_kernel=True).run(run, *operands)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:

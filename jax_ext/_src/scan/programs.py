@@ -46,7 +46,7 @@ def flat_step(step: Any, limit: float) -> tuple[Any, list[Any]]:
 
 
 def without_calls(loop: Loop) -> tuple[Loop, list[Any]]:
-  """Inlines calls but decomposes no primitive, for a loop that XLA runs."""
+  """Inlines calls but decomposes no primitive, so that XLA can run parts."""
   step, consts = inlining.without_calls(loop.step)
   return loop.with_step(step), consts
 

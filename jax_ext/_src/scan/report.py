@@ -71,10 +71,10 @@ def _bytes(size: int) -> str:
 
 def _on_gpu(loop: Loop, options: LoopOptions) -> Iterator[str]:
   if declines.gpu_hoists(loop, options):
-    split = hoisting.Split(programs.without_calls(loop)[0], for_kernel=True)
+    split = hoisting.Split(loop, for_kernel=True)
     loop = split.rest
     yield from _hoisted(split)
-  program = programs.program(programs.flatten(loop)[0], "cuda")
+  program = programs.to_run(loop, options, "cuda")
   if program.ops:
     nest, *later = pipeline.loop_nests_on_gpu(program)
     threaded = (x.axis for x in nest.loops if isinstance(x, ir.ThreadFor))
@@ -164,7 +164,7 @@ def _describe(eqn: core.JaxprEqn, target: kernels.Target) -> explain.OpReport:
     is_gpu = choice.kernel.name == "gpu"
     details += _on_gpu(loop, options) if is_gpu else _on_cpu(loop, options)
   elif primitive.hoists(loop, target):
-    details += _hoisted(hoisting.Split(programs.without_calls(loop)[0]))
+    details += _hoisted(hoisting.Split(loop))
   if saved := pick(jaxprs.types(eqn.outvars), [x.saved for x in loop.results]):
     details.append(_saved(saved))
   return dataclasses.replace(report, details=tuple(details))

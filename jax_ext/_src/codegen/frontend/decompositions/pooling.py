@@ -19,6 +19,7 @@ from ....prims import pool_reference
 from ....prims.window import Axis
 from ....prims.window import extent
 from ....prims.window import Window
+from ... import ir
 from . import windows
 
 _Array = jax.Array
@@ -171,7 +172,7 @@ def backward_by_gathers(offsets: _Array, dy: _Array, *, window: Window) -> Any:
   total, wide = jnp.zeros(shape, windows.widened(dy).dtype), windows.widened(dy)
   # Along an axis, an input is in the last window that starts at or before it,
   # and in a few before that one. The earliest go first, as in `backward`.
-  counts = (-(-axis.taps // axis.stride) for axis in window.axes)
+  counts = (ir.ceil_div(axis.taps, axis.stride) for axis in window.axes)
   for distances in reversed(list(np.ndindex(*counts))):
     own = [offsets, wide]
     offset: Any = 0
