@@ -33,7 +33,9 @@ class StrideOrderTest(util.TestCase):
   def test_inside_a_computation(self):
     f = lambda x: jnp.sin(cyclic(x * 2))
     # HLO lists axes from minor to major. For a GPU, XLA sorts the axes instead.
-    laid_out = r"f32\[2,3,4\]\{0,2,1\}|f32\[3,4,2\]\{2,1,0\}"
+    laid_out = r"f32\[2,3,4\]\{0,2,1\}"
+    if test_util.platform() != "cpu":
+      laid_out += r"|f32\[3,4,2\]\{2,1,0\}"
     self.assertRegex(test_util.compiled_text(f, X), laid_out)
     self.assert_close(jax.jit(f)(X), np.sin(X * 2), atol=1e-6)
 

@@ -100,7 +100,9 @@ class NeighboursTest(util.RandomTestCase):
       return lambda *args: (f(*args), jax.grad(loss, (0, 1, 2))(*args))
 
     function = functools.partial(_random_program, seed)
-    # Some programs amplify float32's rounding a thousandfold, in plain JAX too.
+    # Later seeds can amplify float32's rounding greatly, in plain JAX too.
+    if seed < 16:
+      self.compare(function, *args, transform=with_gradients)
     with jax.enable_x64():
       args = util.widened(args)
       self.compare(function, *args, transform=with_gradients, tolerance=1e-11)
