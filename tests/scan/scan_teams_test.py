@@ -14,7 +14,9 @@ import numpy as np
 import jax_ext
 from jax_ext._src.codegen import options
 from jax_ext._src.codegen import pipeline
+from jax_ext._src.codegen.gpu import grid
 from jax_ext._src.codegen.gpu import plans
+from jax_ext._src.codegen.gpu import team_reductions
 from jax_ext._src.scan import hoisting
 from tests.codegen import backend
 from tests.helpers import test_util
@@ -135,6 +137,28 @@ class TeamsTest(util.RandomTestCase):
     expected = test_util.jit_oracle(functools.partial(function, lax.scan))
     self.assert_near(results[0], expected(*args), 1e-4)
 
+  @parameterized.parameters(test_util.seeds(6, quick=3))
+  def test_very_long_reductions_go_in_groups(self, seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.integers(1, 4), 32 * rng.integers(16, 33)
+    total = functools.partial(jnp.sum, dtype=np.int32)
+    reduce = [jnp.max, jnp.min, total][seed % 3]
+    cuts, real = [], team_reductions._in_two
+
+    def spy(*args):
+      ops = real(*args)
+      cuts.append(len(ops) > 1)
+      return ops
+
+    def function(scan, xs):
+      step = lambda h, x: (3 * x - h + reduce(h, 1, keepdims=True),) * 2
+      return scan(step, xs[0], xs)
+
+    self.enter_context(mock.patch.object(team_reductions, "_in_two", spy))
+    with options.overridden(always_spread=True):
+      self.check(function, rng.integers(-(10**6), 10**6, (4, *shape), np.int32))
+    self.assertIn(True, cuts)
+
   @parameterized.parameters(jnp.bfloat16, jnp.float16)
   def test_narrow_weights(self, dtype):
     def function(scan, u, h):
@@ -227,6 +251,31 @@ class TeamsTest(util.RandomTestCase):
     step = lambda h, _: (jnp.sin(h[::-1]), None)
     with self.assertRaisesRegex(AssertionError, "Not equal"):
       self.check(lambda scan, h: scan(step, h, length=5), self.normal(200))
+
+
+@unittest.skipIf(backend.NAME != "gpu", "It is about the GPU's back end.")
+class WarpShapeTest(util.RandomTestCase):
+  @parameterized.parameters(test_util.seeds(6, quick=3))
+  def test_the_shape_with_the_fewest_partial_sums(self, seed):
+    rng = np.random.default_rng(seed)
+    lanes, across = rng.integers(3, 40, 3), int(rng.integers(3))
+    shapes, real = [], grid._leanest_tiles
+
+    def spy(*args):
+      shapes.append(real(*args))
+      return shapes[-1]
+
+    def function(scan, xs):
+      step = lambda h, x: (3 * h + x, (h * x).sum(across))
+      return scan(step, xs[0], xs)
+
+    # As if there were room for that shape's partial sums alone.
+    fits = lambda _, tiles: any(tiles is x for x in shapes)
+    self.enter_context(mock.patch.object(grid, "_leanest_tiles", spy))
+    self.enter_context(mock.patch.object(grid, "_fits", fits))
+    self.enter_context(mock.patch.object(plans, "_MIN_TEAM_CYCLES", np.inf))
+    self.check(function, rng.integers(-99, 99, (5, *lanes), np.int32))
+    self.assertNotEmpty(shapes)
 
 
 @unittest.skipIf(backend.NAME != "gpu", "It is about the GPU's back end.")
