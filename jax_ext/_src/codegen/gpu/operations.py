@@ -1,11 +1,23 @@
 """Collects the operations with which a pass replaces one."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from .. import ir
 from ..ir.expression import BOOL
 from ..ir.expression import I64
+
+
+def new_rows(
+  axes: Sequence[ir.Axis], lanes: Collection[ir.Axis]
+) -> dict[ir.Axis, ir.Axis]:
+  """Returns new axes for those that a reduction keeps within a lane.
+
+  The reduction takes some threads for its terms, so these axes need other
+  threads than they have in the rest of the step.
+  """
+  own = (x for x in ir.inner_axes(axes) if x not in lanes)
+  return {x: ir.Axis(x.size, f"{x}_row") for x in own}
 
 
 class Operations:
@@ -50,3 +62,25 @@ class Operations:
     return self.add(
       ir.Elementwise, dtype, axes, flag, x, other, function="select"
     )
+
+  def reduce_across(
+    self,
+    op: ir.Op,
+    threads: ir.Axis,
+    part: ir.Access,
+    places: Mapping[ir.Axis, ir.Index],
+    order: ir.Order = ir.Order.ANY,
+  ) -> list[ir.Op]:
+    """Combines the threads' parts into `op`'s result, and returns all the ops.
+
+    Args:
+      op: The reduction that is replaced.
+      threads: The axis of the threads that share a result.
+      part: What each of them has reduced.
+      places: Where the axes of `op` lie along those of `part`.
+      order: In which the parts combine.
+    """
+    dtype, kept = part.array.dtype, part.array.axes
+    how = dict(reduced=(threads,), combine=op.combine, order=order)
+    total = self.add(ir.AllReduce, dtype, (*kept, threads), part, **how)
+    return [*self.ops, ir.copy(op.result.substituted(places), total, kept)]

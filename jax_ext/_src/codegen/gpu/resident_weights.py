@@ -24,6 +24,7 @@ from ..errors import Unsupported
 from ..llvm.team import WARP
 from ..passes import cost
 from ..target import GPU
+from .operations import new_rows
 from .operations import Operations
 
 # The most threads in a block, and the most that leave each 128 registers.
@@ -119,12 +120,7 @@ class _Rewriter:
     self._outer = [
       x for x in op.axes if x not in (*op.reduced, product.columns)
     ]
-    # Any other axis needs other threads than these, so it is replaced.
-    self._rows = {
-      x: ir.Axis(x.size, f"{x}_row")
-      for x in ir.inner_axes(self._outer)
-      if x not in lanes
-    }
+    self._rows = new_rows(self._outer, lanes)
     self._places = {x: ir.Index.of(y) for x, y in self._rows.items()}
     self._places[product.columns] = ir.Index(((self.holders, own), (c, 1)))
     keys = set(product.weights.keys())
@@ -197,21 +193,12 @@ class _Rewriter:
   def ops(self) -> list[ir.Op]:
     op, (holders, own) = self._product.op, self._columns
     outer = [self._rows.get(x, x) for x in self._outer]
-    kept, dtype = (*outer, holders, own), op.result.array.dtype
     args = self._left(), self._weights()
     # With the columns innermost, each term is loaded once for all of them.
-    axes, how = (*outer, holders, *self._terms, own), dict(combine="add")
-    part = self._new.add(
-      ir.Reduce, dtype, axes, *args, reduced=self._terms, **how
-    )
-    axes, across = (*kept, self.sharers), (self.sharers,)
-    total = self._new.add(
-      ir.AllReduce, dtype, axes, part, reduced=across, **how
-    )
-    return [
-      *self._new.ops,
-      ir.copy(op.result.substituted(self._places), total, kept),
-    ]
+    axes = (*outer, holders, *self._terms, own)
+    how = dict(reduced=self._terms, combine="add")
+    part = self._new.add(ir.Reduce, op.result.array.dtype, axes, *args, **how)
+    return self._new.reduce_across(op, self.sharers, part, self._places)
 
 
 def resident_weights(

@@ -9,10 +9,10 @@ one thread. So the result has the same bits:
 
 from collections.abc import Collection, Mapping
 import math
-from typing import Any
 
 from .. import ir
 from ..passes import widening
+from .operations import new_rows
 from .operations import Operations
 
 # A thread takes more terms than this in a loop.
@@ -65,12 +65,10 @@ def _by_slots(
   kind = ir.UnrolledAxis if rounds <= _MAX_UNROLLED else ir.Axis
   terms = kind(rounds, "h"), slots
   index = ir.Index(((terms[0], slots.size), (slots, 1)))
-  # The axes that are kept need other threads than the slots have.
-  others = [x for x in ir.inner_axes(op.axes) if x not in (*lanes, along)]
-  rows = {x: ir.Axis(x.size, f"{x}_row") for x in others}
+  outer = [x for x in op.axes if x is not along]
+  rows = new_rows(outer, lanes)
   places = {x: ir.Index.of(y) for x, y in rows.items()}
-  kept = [rows.get(x, x) for x in op.axes if x is not along]
-  axes = (*kept, *terms)
+  axes = (*(rows.get(x, x) for x in outer), *terms)
   args = [x.substituted({**places, along: index}) for x in op.operands]
   if along.size % slots.size:
     term, is_inside = new.clamped(index, terms, along.size)
@@ -79,15 +77,9 @@ def _by_slots(
     for n, x in enumerate(op.operands):
       x = new.gather(x.substituted(places), along, term, axes)
       args[n] = new.where(is_inside, x, fills[n])
-  dtype, how = op.result.array.dtype, dict(combine=op.combine)
-  order = ir.Order.SEQUENCE
-  part = new.add(
-    ir.Reduce, dtype, axes, *args, reduced=terms, order=order, **how
-  )
-  axes = (*kept, slots)
-  across: Any = dict(how, reduced=(slots,), order=op.order)
-  total = new.add(ir.AllReduce, dtype, axes, part, **across)
-  return [*new.ops, ir.copy(op.result.substituted(places), total, kept)]
+  how = dict(reduced=terms, combine=op.combine, order=ir.Order.SEQUENCE)
+  part = new.add(ir.Reduce, op.result.array.dtype, axes, *args, **how)
+  return new.reduce_across(op, slots, part, places, op.order)
 
 
 def team_reductions(
