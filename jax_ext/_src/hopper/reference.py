@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .activations import Activation
+from .plan import ceil_div
 
 FP8 = (np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2))
 INT8 = (np.dtype(jnp.int8), np.dtype(jnp.uint8))
@@ -28,7 +29,7 @@ def _by_integers(a: jax.Array, b: jax.Array) -> jax.Array:
 def _by_floats(a: jax.Array, b: jax.Array) -> jax.Array:
   """Multiplies bytes as floats, in blocks whose sums float32 holds exactly."""
   size = 256 if jnp.uint8 in (a.dtype, b.dtype) else 1024
-  count = (b.shape[0] + size - 1) // size
+  count = ceil_div(b.shape[0], size)
   rest = count * size - b.shape[0]
   a = jnp.pad(a, ((0, 0), (0, rest))).reshape(a.shape[0], count, size)
   b = jnp.pad(b, ((0, rest), (0, 0))).reshape(count, size, b.shape[1])

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .... import compat
+from ... import ir
 
 _Array = jax.Array
 _Ints = tuple[int, ...]
@@ -192,7 +193,7 @@ def _reduce(
   count, combine = len(args) // 2, _as_function(jaxpr)
   terms = [_leading(x, sorted(dimensions)) for x in args[:count]]
   while (size := len(terms[0])) > _RUN:
-    runs, rest = -(-size // _RUN), terms[0].shape[1:]
+    runs, rest = ir.ceil_div(size, _RUN), terms[0].shape[1:]
     config = [(0, runs * _RUN - size, 0), *[(0, 0, 0)] * len(rest)]
     terms = [
       lax.pad(x, start, config).reshape(runs, _RUN, *rest).swapaxes(0, 1)

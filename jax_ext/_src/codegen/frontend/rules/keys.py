@@ -13,6 +13,7 @@ import jax
 from jax.extend import core
 
 from .... import compat
+from ... import ir
 from ...errors import Unsupported
 from ...ir import expression
 from ...ir.builder import ProgramBuilder
@@ -102,7 +103,8 @@ class _Original:
     if width == 32:
       return self._word(key, at, size)
     per_word = 32 // width
-    word = self._word(key, at >> int(math.log2(per_word)), -(-size // per_word))
+    words = ir.ceil_div(size, per_word)
+    word = self._word(key, at >> int(math.log2(per_word)), words)
     return word >> ((at & (per_word - 1)) * width)
 
   def two_words(self, key: RandomKey) -> Sequence[Any]:

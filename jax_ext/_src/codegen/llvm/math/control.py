@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from ... import ir
 from ...ir.expression import select
 from ...ir.expression import U64
 from ...ir.expression import Value
@@ -55,7 +56,7 @@ def outlined(formula: _Formula, *args: Value, scalar: bool = False) -> Value:
   width = max(f.module.target.vector_bytes // x.dtype.itemsize, 1)
   if scalar or x.width == 1:
     width = 1
-  count = -(-x.width // width)
+  count = ir.ceil_div(x.width, width)
   # Repeating the last element fills a vector without making a loop longer.
   picks = [min(i, x.width - 1) for i in range(count * width)]
   padded = [f.shuffle(picks, as_vector(arg)) for arg in args]
