@@ -21,6 +21,7 @@ bazel_tests --config=gpu_on_host \
   //tests/scan:scan_teams_test_gpu_on_host \
   //tests/scan:while_loop_random_test_gpu_on_host \
   //tests/fused:fused_contract_test_gpu_on_host \
-  //tests/fused:fused_order_test_gpu_on_host
+  //tests/fused:fused_order_test_gpu_on_host \
+  //tests/fused:fused_tiling_test_gpu_on_host
 bazel_tests --config=whole --test_env=JAX_EXT_EXHAUSTIVE=1 --test_timeout=1800 \
   //tests/codegen/...

@@ -51,3 +51,12 @@ jax_ext_test(
         "//jax_ext:nn",
     ],
 ) for name in ("fused_contract_test", "fused_order_test", "fused_views_test", "fused_windows_test")]
+
+jax_ext_test(
+    name = "fused_tiling_test",
+    platforms = [
+        "cuda",
+        "gpu_on_host",
+    ],
+    deps = [":cases"],
+)
