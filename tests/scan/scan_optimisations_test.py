@@ -15,6 +15,7 @@ from jax_ext._src.codegen import options
 from jax_ext._src.codegen.cpu import host
 from jax_ext._src.codegen.llvm import machine
 from jax_ext._src.codegen.loops import chunk
+from jax_ext._src.codegen.passes import allocate
 from jax_ext._src.scan import blocking
 from jax_ext._src.scan import primitive
 from tests.helpers import test_util
@@ -145,12 +146,21 @@ class OptimisationsTest(util.RandomTestCase):
   def test_storage_that_is_reused_in_chunks_of_one_step(self, seed):
     function, args = _row_loop(seed)
     self.vary_the_plan(seed)
+    shared, pack = [], allocate._pack
+
+    def spy(lifetimes, target):
+      total = pack(lifetimes, target)
+      shared.append(total < sum(x.nbytes for _, _, x in lifetimes))
+      return total
+
     with (
       jax.enable_x64(),
       options.overridden(max_chunk=1),
       mock.patch.object(chunk, "_MATMUL_ROWS", (1, 1)),
+      mock.patch.object(allocate, "_pack", spy),
     ):
       self.check_with_gradients(function, *args, tolerance=1e-11)
+    self.assertIn(True, shared)
 
   @parameterized.parameters(test_util.seeds(4, quick=1))
   def test_code_that_llvm_fails_to_optimise(self, seed):
