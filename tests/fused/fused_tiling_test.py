@@ -25,17 +25,6 @@ def _centred(xp, x):
 
 @unittest.skipIf(backend.NAME != "gpu", "It is about the GPU's back end.")
 class TilingTest(backend.TestCase):
-  def spy(self, owner, name):
-    """Returns a list that gets the arguments and the result of each call."""
-    calls, real = [], getattr(owner, name)
-
-    def record(*args):
-      calls.append((args, real(*args)))
-      return calls[-1][1]
-
-    self.enter_context(mock.patch.object(owner, name, record))
-    return calls
-
   def check(self, function, shape, dtype=np.int32):
     """Compares `function(xp, x)` with NumPy's, and returns its tilings."""
     calls = self.spy(tiling, "tiling_of")

@@ -159,6 +159,18 @@ class TestCase(parameterized.TestCase):
     self.addCleanup(jax.monitoring.unregister_event_duration_listener, listen)
     return lambda: sum("backend_compile" in name for name in events)
 
+  def spy(self, owner, name):
+    """Returns a list that gets the arguments and the result of each call."""
+    calls, real = [], getattr(owner, name)
+
+    def record(*args):
+      result = real(*args)
+      calls.append((args, result))
+      return result
+
+    self.enter_context(mock.patch.object(owner, name, record))
+    return calls
+
   def assert_runs_on(self, implementation, fn, *args):
     """Checks that `fn` has jax_ext ops, and that all use this back end."""
     report = explain.explain(fn, *args)

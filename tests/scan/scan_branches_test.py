@@ -60,15 +60,9 @@ def _filled(update, scan, table, places, xs):
 
 def _nests(function, *args):
   """Returns the nests of a function's CPU kernels."""
-  found, allocate = [], pipeline.allocate
-
-  def spy(nest, target):
-    found.append(nest)
-    return allocate(nest, target)
-
-  with mock.patch.object(pipeline, "allocate", spy):
+  with mock.patch.object(pipeline, "allocate", wraps=pipeline.allocate) as spy:
     jax.jit(lambda *args: function(*args)).lower(*args)
-  return found
+  return [call.args[0] for call in spy.call_args_list]
 
 
 class BranchTest(util.ScanTestCase):

@@ -146,20 +146,17 @@ class OptimisationsTest(util.RandomTestCase):
   def test_storage_that_is_reused_in_chunks_of_one_step(self, seed):
     function, args = _row_loop(seed)
     self.vary_the_plan(seed)
-    shared, pack = [], allocate._pack
-
-    def spy(lifetimes, target):
-      total = pack(lifetimes, target)
-      shared.append(total < sum(x.nbytes for _, _, x in lifetimes))
-      return total
-
+    packs = self.spy(allocate, "_pack")
     with (
       jax.enable_x64(),
       options.overridden(max_chunk=1),
       mock.patch.object(chunk, "_MATMUL_ROWS", (1, 1)),
-      mock.patch.object(allocate, "_pack", spy),
     ):
       self.check_with_gradients(function, *args, tolerance=1e-11)
+    shared = [
+      total < sum(x.nbytes for _, _, x in lifetimes)
+      for (lifetimes, _), total in packs
+    ]
     self.assertIn(True, shared)
 
   @parameterized.parameters(test_util.seeds(4, quick=1))

@@ -92,16 +92,9 @@ def _random_mixing(rng):
 @unittest.skipIf(backend.NAME != "gpu", "It is about the GPU's back end.")
 class TeamsTest(util.RandomTestCase):
   def teams(self):
-    """Returns a list that notes, for each kernel, whether it has teams."""
-    found, real = [], plans.faster
-
-    def spy(*args):
-      nests = real(*args)
-      found.append(plans.has_teams(nests[0]))
-      return nests
-
-    self.enter_context(mock.patch.object(plans, "faster", spy))
-    return found
+    """Returns a function that tells whether kernels from now on have teams."""
+    calls = self.spy(plans, "faster")
+    return lambda: {plans.has_teams(nests[0]) for _, nests in calls}
 
   @parameterized.parameters(test_util.seeds(8, quick=3))
   def test_random_cells(self, seed):
@@ -116,7 +109,7 @@ class TeamsTest(util.RandomTestCase):
         theirs = transform(functools.partial(function, lax.scan))
         expected = test_util.jit_oracle(theirs)(*util.widened(args))
       self.assert_near(ours(*args), expected, 1e-5)
-    self.assertEqual(set(teams), {True})
+    self.assertEqual(teams(), {True})
 
   @parameterized.parameters(test_util.seeds(12, quick=5))
   def test_a_team_gives_the_bits_of_a_thread(self, seed):
@@ -143,21 +136,15 @@ class TeamsTest(util.RandomTestCase):
     shape = rng.integers(1, 4), 32 * rng.integers(16, 33)
     total = functools.partial(jnp.sum, dtype=np.int32)
     reduce = [jnp.max, jnp.min, total][seed % 3]
-    cuts, real = [], team_reductions._in_two
-
-    def spy(*args):
-      ops = real(*args)
-      cuts.append(len(ops) > 1)
-      return ops
+    cuts = self.spy(team_reductions, "_in_two")
 
     def function(scan, xs):
       step = lambda h, x: (3 * x - h + reduce(h, 1, keepdims=True),) * 2
       return scan(step, xs[0], xs)
 
-    self.enter_context(mock.patch.object(team_reductions, "_in_two", spy))
     with options.overridden(always_spread=True):
       self.check(function, rng.integers(-(10**6), 10**6, (4, *shape), np.int32))
-    self.assertIn(True, cuts)
+    self.assertIn(True, [len(ops) > 1 for _, ops in cuts])
 
   @parameterized.parameters(jnp.bfloat16, jnp.float16)
   def test_narrow_weights(self, dtype):
@@ -196,7 +183,7 @@ class TeamsTest(util.RandomTestCase):
 
     teams = self.teams()
     self.check(function, self.normal(40, 40), self.normal(3, 40))
-    self.assertEqual(set(teams), {True})
+    self.assertEqual(teams(), {True})
 
   def test_a_sum_of_terms_that_underflow_is_positive_zero(self):
     def step(h, x):
@@ -234,7 +221,7 @@ class TeamsTest(util.RandomTestCase):
     teams, x = self.teams(), np.exp(self.normal(size))
     actual = jax.jit(functools.partial(function, util.while_loop))(x)
     self.assert_close(actual, function(lax.while_loop, x))
-    self.assertEqual(set(teams), {True})
+    self.assertEqual(teams(), {True})
 
   def test_explain_describes_the_teams(self):
     step = lambda u: lambda h, x: (jnp.tanh(h @ u + x @ u), None)
@@ -259,19 +246,14 @@ class WarpShapeTest(util.RandomTestCase):
   def test_the_shape_with_the_fewest_partial_sums(self, seed):
     rng = np.random.default_rng(seed)
     lanes, across = rng.integers(3, 40, 3), int(rng.integers(3))
-    shapes, real = [], grid._leanest_tiles
-
-    def spy(*args):
-      shapes.append(real(*args))
-      return shapes[-1]
+    shapes = self.spy(grid, "_leanest_tiles")
 
     def function(scan, xs):
       step = lambda h, x: (3 * h + x, (h * x).sum(across))
       return scan(step, xs[0], xs)
 
     # As if there were room for that shape's partial sums alone.
-    fits = lambda _, tiles: any(tiles is x for x in shapes)
-    self.enter_context(mock.patch.object(grid, "_leanest_tiles", spy))
+    fits = lambda _, tiles: any(tiles is x for _, x in shapes)
     self.enter_context(mock.patch.object(grid, "_fits", fits))
     self.enter_context(mock.patch.object(plans, "_MIN_TEAM_CYCLES", np.inf))
     self.check(function, rng.integers(-99, 99, (5, *lanes), np.int32))
