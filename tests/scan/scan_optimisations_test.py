@@ -12,6 +12,7 @@ import numpy as np
 
 import jax_ext
 from jax_ext._src.codegen import options
+from jax_ext._src.codegen.cpu import call
 from jax_ext._src.codegen.cpu import host
 from jax_ext._src.codegen.llvm import machine
 from jax_ext._src.codegen.loops import chunk
@@ -161,8 +162,22 @@ class OptimisationsTest(util.RandomTestCase):
 
   @parameterized.parameters(test_util.seeds(4, quick=1))
   def test_code_that_llvm_fails_to_optimise(self, seed):
-    function, args = random_steps.make(seed, np.float32)
+    loop, args = random_steps.make(seed, np.float32)
+
+    def function(scan, *args):
+      # A random step may only return its input, which would need no kernel.
+      def scan_with_sines(step, *args, **kwargs):
+        def sines(carry, x):
+          carry, ys = step(carry, x)
+          return carry, [jnp.sin(y) for y in ys]
+
+        return scan(sines, *args, **kwargs)
+
+      return loop(scan_with_sines, *args)
+
     self.vary_the_plan(seed)
+    # The cache of images could hold this kernel's optimised code.
+    self.enter_context(mock.patch.object(call, "_compile", machine.compile))
     with mock.patch.object(machine, "_is_valid", return_value=False) as spy:
       self.check_with_gradients(function, *args, tolerance=2e-5)
     spy.assert_called()
