@@ -135,6 +135,16 @@ def _row_loop(seed):
   return function, [rng.standard_normal(shape) / 4 for shape in shapes]
 
 
+def _with_sines(scan, step, *args, **kwargs):
+  """Runs `scan` on a step whose outputs each pass through a sine."""
+
+  def sines(carry, x):
+    carry, ys = step(carry, x)
+    return carry, [jnp.sin(y) for y in ys]
+
+  return scan(sines, *args, **kwargs)
+
+
 class OptimisationsTest(util.RandomTestCase):
   @parameterized.parameters(test_util.seeds(6, quick=3))
   def test_products(self, seed):
@@ -163,18 +173,8 @@ class OptimisationsTest(util.RandomTestCase):
   @parameterized.parameters(test_util.seeds(4, quick=1))
   def test_code_that_llvm_fails_to_optimise(self, seed):
     loop, args = random_steps.make(seed, np.float32)
-
-    def function(scan, *args):
-      # A random step may only return its input, which would need no kernel.
-      def scan_with_sines(step, *args, **kwargs):
-        def sines(carry, x):
-          carry, ys = step(carry, x)
-          return carry, [jnp.sin(y) for y in ys]
-
-        return scan(sines, *args, **kwargs)
-
-      return loop(scan_with_sines, *args)
-
+    # A random step may only return its input, which would need no kernel.
+    function = lambda scan, *a: loop(functools.partial(_with_sines, scan), *a)
     self.vary_the_plan(seed)
     # The cache of images could hold this kernel's optimised code.
     self.enter_context(mock.patch.object(call, "_compile", machine.compile))
